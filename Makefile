@@ -1,0 +1,51 @@
+PYTHON ?= python3
+HARDWARE ?= auto
+BIN := .venv/bin
+
+# A variable's text reaches the program as one argument, whatever characters it holds.
+quote = '$(subst ','\'',$(value $(1)))'
+flag = $(if $(value $(2)),$(1) $(call quote,$(2)))
+FLAGS = $(call flag,--data,DATA) $(call flag,--output-dir,OUTPUT) $(call flag,--backend,BACKEND) \
+	$(call flag,--gpus,GPUS) $(if $(filter-out 0,$(TINY)),--tiny) $(ARGS)
+
+.PHONY: help setup setup-dev demo 4b coder-flash coder-max family test test-integration lint bench
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' Makefile
+	@echo 'Variables: DATA, OUTPUT, BACKEND, ARGS="..."; MODEL and STAGE for family; PYTHON and HARDWARE for setup'
+
+setup: ## Create .venv for this hardware and install the project
+	@$(PYTHON) tools/setup_env.py --hardware $(HARDWARE)
+
+setup-dev:
+	@$(PYTHON) tools/setup_env.py --hardware $(HARDWARE) --dev
+
+demo: setup ## Teach SmolLM2-135M that it is Zen Nano, and show answers before and after
+	@$(BIN)/zen-trainer demo $(FLAGS)
+
+4b: setup ## Train Zen Coder 4B (Qwen3-4B)
+	@$(BIN)/python scripts/train_4b.py $(FLAGS)
+
+coder-flash: setup ## Train Zen Coder Flash (GLM-4.7-Flash)
+	@$(BIN)/python scripts/train_coder_flash.py $(FLAGS)
+
+coder-max: setup ## Train Zen Coder Max (Kimi K2)
+	@$(BIN)/python scripts/train_coder_max.py $(FLAGS)
+
+family: setup ## Train a member of the Zen family with LoRA
+	@$(BIN)/python scripts/train_family.py --use-lora $(call flag,--model,MODEL) $(call flag,--stage,STAGE) $(FLAGS)
+
+test: setup-dev ## Run the tests, offline, on tiny models
+	$(BIN)/python -m pytest $(ARGS)
+
+test-integration: setup-dev ## Run the tests that download a real model or package
+	$(BIN)/python -m pytest -m integration $(ARGS)
+
+lint: setup-dev ## Run ruff, mypy and the import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup-dev ## Time training beside TRL's SFTTrainer; DATA=FILE uses your rows
+	@$(BIN)/python -m benchmarks.speed $(call flag,--data,DATA) $(ARGS)

@@ -1,0 +1,141 @@
+"""The zen-trainer command, and the entry of the four scripts.
+
+Imports are late, so that --help answers at once and a missing package gets a message like any other bad input.
+"""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .errors import TrainingError, UserError, printable, suggest
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return _exit_status(lambda: _dispatch(sys.argv[1:] if argv is None else list(argv)))
+
+
+def run_script(recipe: Mapping[str, Any], description: str | None, *, family: bool = False) -> int:
+    def command() -> None:
+        from .recipes import resolve, resolve_family
+
+        flags = _training_flags(Path(sys.argv[0]).name, description, sys.argv[1:])
+        settings = (resolve_family if family else resolve)(recipe, flags)
+        from .trainer import train
+
+        train(settings)
+
+    return _exit_status(command)
+
+
+def _train(argv: list[str]) -> None:
+    """Fine-tune a model on your data, or on the bundled identity set."""
+    from .recipes import resolve
+
+    settings = resolve({"quantization": "4bit"}, _training_flags("zen-trainer train", _train.__doc__, argv))
+    from .trainer import train
+
+    train(settings)
+
+
+def _demo(argv: list[str]) -> None:
+    """Teach SmolLM2-135M that it is Zen Nano, and show answers before and after."""
+    flags = _training_flags("zen-trainer demo", _demo.__doc__, argv)
+    from .demo import RECIPE, run_demo
+    from .recipes import resolve
+
+    run_demo(resolve(RECIPE, flags))
+
+
+def _check_data(argv: list[str]) -> None:
+    """Show what a model would be trained on, without loading its weights."""
+    from .check_data import SETTINGS, DataCheck
+    from .console import notices_to_stderr
+    from .flags import Parser
+    from .recipes import resolve
+
+    parser = Parser("zen-trainer check-data", _check_data.__doc__, usage="%(prog)s FILE... [options]")
+    parser.add_argument("files", nargs="*", metavar="FILE", help="file, folder, glob or hub data set")
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    parser.add_argument("--dump", action="store_true", help="print each token sequence as a JSON line")
+    parser.add_settings(SETTINGS)
+    flags = parser.typed(argv)
+    as_json, dump = flags.pop("json", False), flags.pop("dump", False)
+    if as_json and dump:
+        parser.error("choose one of --json and --dump")
+    if files := [*flags.pop("files", []), *flags.pop("data", [])]:
+        flags["data"] = files
+    settings = resolve({}, flags)
+    if not settings.data:
+        parser.error("name the data to check")
+    with notices_to_stderr() if as_json or dump else contextlib.nullcontext():
+        check = DataCheck(settings)
+    if dump:
+        check.dump()
+    elif as_json:
+        print(json.dumps(check.figures(), indent=2))
+    else:
+        check.show()
+
+
+_COMMANDS = {"train": _train, "check-data": _check_data, "demo": _demo}
+
+
+def _dispatch(argv: list[str]) -> None:
+    if not argv or argv[0] in ("-h", "--help"):
+        print("usage: zen-trainer COMMAND [options]\n")
+        print(*(f"  {name:12}{command.__doc__}" for name, command in _COMMANDS.items()), sep="\n")
+    elif argv[0] in _COMMANDS:
+        _COMMANDS[argv[0]](argv[1:])
+    else:
+        raise UserError(f"Unknown command {argv[0]!r}. {suggest(argv[0], _COMMANDS)}")
+
+
+def _training_flags(program: str, description: str | None, argv: Sequence[str]) -> dict[str, Any]:
+    from .config import SETTING_NAMES
+    from .flags import Parser
+
+    parser = Parser(program, description)
+    parser.add_argument("--use-qlora", action="store_true", help="short for --use-lora --quantization 4bit")
+    parser.add_settings(SETTING_NAMES)
+    flags = parser.typed(argv)
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UserError("This version trains in one process; several would each train a model. Start it with python.")
+    return flags
+
+
+def _exit_status(command: Callable[[], None]) -> int:
+    # Libraries read these when they are imported. What they would report, we check and report ourselves.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        command()
+    except UserError as error:
+        return _fail(str(error), 2)
+    except ModuleNotFoundError as error:
+        return _fail(
+            f"{sys.executable} lacks the package {error.name or error}. In a checkout, run 'make setup' and then use "
+            ".venv/bin/python; elsewhere, install Zen Trainer with the extra for your hardware: [cuda], [mlx] or [cpu].",
+            2,
+        )
+    except TrainingError as error:
+        return _fail(str(error), 1)
+    except KeyboardInterrupt:
+        return _fail("Interrupted. The same command goes on from the last checkpoint, if there is one.", 1)
+    except BrokenPipeError:  # as in `check-data --dump | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

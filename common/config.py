@@ -1,0 +1,189 @@
+"""The one settings class. Flags, YAML keys, help and validation all come from it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, ValidationInfo, field_validator
+
+from .errors import UserError, suggest
+
+Stage = Literal["base", "instruct", "thinking"]
+Precision = Literal["fp32", "bf16", "fp16"]
+Optimizer = Literal[
+    "adamw_torch",
+    "adamw_torch_fused",
+    "adamw_8bit",
+    "adamw_bnb_8bit",
+    "paged_adamw_8bit",
+    "paged_adamw_32bit",
+    "adafactor",
+    "sgd",
+]
+Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+DEFAULT_VAL_SPLIT = 0.05
+DEFAULT_VAL_LIMIT = 1000
+
+
+def _option(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default=default, description=description, **limits)
+
+
+class Settings(BaseModel):
+    """Everything that a run can be told. `recipes.resolve` builds it from the registry, a recipe, YAML and flags."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    model: Word = _option("qwen3-4b", "registry key")
+    base_model: Word = _option(..., "hub id or folder whose weights replace the registry's")
+    trust_remote_code: bool = _option(False, "run the code that comes with the base model")
+
+    data: list[Word] = _option([], "file, folder, glob or hub data set; repeat it to mix several")
+    column: list[Word] = _option([], "FIELD=COLUMN: read a column under a known name, as in output=reply")
+    where: list[Word] = _option([], "COLUMN=VALUE: keep only the rows that have this value")
+    max_samples: int | None = _option(None, "use this many conversations, drawn from all of the data", ge=1)
+    val_split: float | None = _option(None, "share held out for validation (0.05, at most 1,000)", ge=0, lt=1)
+    test_split: float = _option(0.0, "share held out for a test loss at the end", ge=0, lt=1)
+    skip_bad_rows: bool = _option(False, "go on past malformed rows, and list them in the run's folder")
+    chat_template: Path | None = _option(None, "Jinja file to use in place of the model's chat template")
+    stage: Stage | None = _option(None, "what to train: all text, answers, or reasoning and answers")
+    max_seq_length: int = _option(..., "longest token sequence", ge=2)
+    identity: Word | None = _option(None, "teach the model this name, with the bundled identity set")
+    maker: Word = _option("Zen LM", "who the model says trained it")
+
+    output_dir: Path = _option(..., "the run's folder")
+    overwrite: bool = _option(False, "replace the run in the output folder")
+    dry_run: bool = _option(False, "print the resolved settings, and stop")
+
+    epochs: int = _option(2, "passes over the data", ge=1)
+    max_steps: int | None = _option(None, "optimizer steps, in place of epochs; repeats the data if needed", ge=1)
+    batch_size: int = _option(..., "a step is batch size x accumulation conversations", ge=1)
+    grad_accum: int = _option(..., "the other factor of a step's size", ge=1)
+    lr: float = _option(..., "peak learning rate", gt=0, le=1)
+    schedule: Literal["cosine", "linear", "constant"] = _option("cosine", "learning rate after the warm-up")
+    warmup_ratio: float = _option(0.03, "share of the steps that warm up", ge=0, le=1)
+    optim: Optimizer | None = _option(None, "optimizer (adamw_8bit on CUDA, else adamw_torch)")
+    weight_decay: float = _option(0.01, "weight decay, on matrices only", ge=0)
+    max_grad_norm: float = _option(1.0, "clip the gradient to this norm", gt=0)
+    seed: int = _option(42, "seeds the order, the splits, the adapter and dropout", ge=0, lt=2**32)
+
+    use_lora: bool = _option(True, "train an adapter; without it every weight is trained")
+    lora_rank: int = _option(..., "rank of the adapter", ge=1)
+    lora_alpha: int | None = _option(None, "scale of the adapter (twice the rank)", ge=1)
+    lora_dropout: float = _option(0.05, "dropout on the adapter's input", ge=0, lt=1)
+    lora_targets: list[Word] = _option(
+        ["attention", "mlp"], "layers to adapt: attention, mlp, or a name such as q_proj", min_length=1
+    )
+    train_control_tokens: bool | None = _option(
+        None, "train the embeddings of the template's markers (those that the base model never learned)"
+    )
+    quantization: Literal["none", "4bit", "8bit"] = _option("none", "how the frozen weights are stored")
+
+    backend: Literal["auto", "transformers", "deepspeed", "unsloth", "mlx", "autotrain", "hf-jobs"] = _option(
+        "auto", "what trains the model; this version has transformers"
+    )
+    packing: Literal["tree", "none"] = _option("tree", "compute shared prefixes once, or one sequence at a time")
+    pack_tokens: int | None = _option(None, "tokens in one forward pass (chosen from free memory)", ge=1)
+    precision: Precision | None = _option(None, "arithmetic (chosen for the hardware)")
+    gradient_checkpointing: bool | None = _option(None, "recompute activations (only when memory needs it)")
+    use_flash_attention: bool = _option(True, "fused attention kernels; without them, plain matrix products")
+
+    save_steps: int = _option(500, "steps between checkpoints", ge=1)
+    keep_checkpoints: int = _option(3, "checkpoints to keep", ge=1)
+    eval_steps: int | None = _option(None, "steps between validations (as --save-steps); one ends each run", ge=1)
+    logging_steps: int = _option(10, "steps between printed lines and TensorBoard points", ge=1)
+    report_to: Literal["tensorboard", "none"] = _option("tensorboard", "where metrics go besides metrics.jsonl")
+    logging_dir: Path | None = _option(None, "TensorBoard's folder (tensorboard/ in the run's folder)")
+
+    gpus: int = _option(1, "number of GPUs; this version trains on one device", ge=1)
+    sharding: Literal["auto", "ddp", "zero2", "zero3", "fsdp", "layers"] = _option("auto", "not in this version")
+    tiny: bool = _option(False, "not in this version")
+    from_run: Path | None = _option(None, "not in this version")
+    use_bitdelta: bool = _option(False, "not in this version")
+
+    # The settings that the user chose, which no recipe may adjust.
+    given: frozenset[str] = Field(default=frozenset(), exclude=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_as_written(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
+            raise ValueError("it is not a switch")  # pydantic would take `true` for 1
+        if info.field_name in LIST_SETTINGS and isinstance(value, str | Path):
+            return [str(value)]
+        if value == "":
+            raise ValueError("it is empty")
+        return value
+
+    @field_validator("output_dir", "chat_template", "logging_dir")
+    @classmethod
+    def _expand_home(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser()
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.grad_accum
+
+
+LIST_SETTINGS = ("data", "column", "where", "lora_targets")
+SETTING_NAMES = tuple(name for name in Settings.model_fields if name != "given")
+
+
+def flag_for(setting: str) -> str:
+    return "--from" if setting == "from_run" else "--" + setting.replace("_", "-")
+
+
+def validate(values: Mapping[str, Any]) -> Settings:
+    try:
+        settings = Settings.model_validate(values)
+    except ValidationError as error:
+        raise UserError(" ".join(_explain(problem) for problem in error.errors())) from error
+    _refuse_unavailable(settings)
+    _refuse_without_effect(settings)
+    return settings
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    name = str(problem["loc"][0])
+    if problem["type"] == "extra_forbidden":
+        return f"Unknown setting {name!r}. {suggest(name, SETTING_NAMES)}"
+    cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return f"{flag_for(name)} cannot be {problem['input']!r}: {cause}."
+
+
+def _refuse_unavailable(settings: Settings) -> None:
+    unavailable = [
+        (settings.backend not in ("auto", "transformers"), f"--backend {settings.backend}", "Use transformers."),
+        (settings.gpus > 1, f"--gpus {settings.gpus}", "It trains on one device."),
+        (settings.sharding != "auto", f"--sharding {settings.sharding}", "It trains on one device."),
+        (settings.tiny, "--tiny", "Try a small model: --base-model HuggingFaceTB/SmolLM2-135M-Instruct."),
+        (settings.from_run is not None, "--from", "A full fine-tune's folder can be the --base-model."),
+        (settings.use_bitdelta, "--use-bitdelta", "For a small result, train an adapter with --use-lora."),
+    ]
+    for asked, option, remedy in unavailable:
+        if asked:
+            raise UserError(f"{option} is not in this version of Zen Trainer. {remedy}")
+
+
+def _refuse_without_effect(settings: Settings) -> None:
+    if settings.quantization != "none" and not settings.use_lora:
+        raise UserError("Quantized weights cannot be trained. Add --use-lora, or pass --quantization none.")
+    if (settings.val_split or 0) + settings.test_split >= 1:
+        raise UserError("--val-split and --test-split leave nothing to train on. Lower them.")
+    if settings.stage == "base" and settings.identity:
+        raise UserError("The identity set is conversations, and --stage base trains bare text. Give it --data alone.")
+    lora = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "train_control_tokens")
+    inert = [
+        (not settings.use_lora, lora, "when every weight is trained. Add --use-lora"),
+        (settings.packing == "none", ("pack_tokens",), "with --packing none. Use --packing tree"),
+        (settings.report_to == "none", ("logging_dir",), "with --report-to none. Use --report-to tensorboard"),
+        (settings.val_split == 0, ("eval_steps",), "with --val-split 0. Hold out some rows"),
+        (settings.identity is None, ("maker",), "without --identity. Name the model"),
+        (not settings.data, ("column", "where", "skip_bad_rows"), "without --data. Name your data"),
+    ]
+    for applies, names, reason in inert:
+        for name in names:
+            if applies and name in settings.given:
+                raise UserError(f"{flag_for(name)} has no effect {reason}, or leave it out.")

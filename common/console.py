@@ -1,0 +1,29 @@
+"""Terminal output. Markup is off, since paths and rows often hold square brackets."""
+
+import sys
+from contextlib import AbstractContextManager, redirect_stdout
+from typing import TextIO
+
+from rich.console import Console
+
+from .errors import printable
+
+stdout = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(message: str) -> None:
+    stdout.print(printable(message))
+
+
+def warn(message: str) -> None:
+    stderr.print(f"Warning: {printable(message)}", style="yellow")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def notices_to_stderr() -> AbstractContextManager[TextIO]:
+    """For commands whose standard output is read by a program."""
+    return redirect_stdout(sys.stderr)

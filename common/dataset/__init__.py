@@ -1,0 +1,1 @@
+"""From files to token sequences with labels. Nothing here imports torch."""

@@ -1,0 +1,93 @@
+"""What every row becomes, whatever its shape, and what that becomes once it is tokenized."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NotRequired, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+IGNORED_LABEL = -100
+
+
+class BadRow(ValueError):
+    """A malformed row. It stops the run, unless bad rows are skipped."""
+
+
+class ToolCall(TypedDict):
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+class Message(TypedDict):
+    role: str  # system, user, assistant or tool
+    content: str
+    reasoning: NotRequired[str]
+    as_written: NotRequired[str]  # the content with its reasoning tags, where the reasoning came inline
+    tool_calls: NotRequired[list[ToolCall]]
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]
+    context_only: NotRequired[bool]  # an assistant turn that is not trained
+
+
+class Conversation(TypedDict):
+    """A chat, or with `text` a document. Plain dictionaries, since millions of them pass through JSON."""
+
+    messages: NotRequired[list[Message]]
+    tools: NotRequired[list[dict[str, Any]]]
+    text: NotRequired[str]
+    preceded_by: NotRequired[str]  # in a passage of a long document, the end of the passage before
+    continues: NotRequired[bool]  # another passage follows
+
+
+@dataclass(frozen=True)
+class TokenSequence:
+    input_ids: NDArray[np.int32]
+    trained: NDArray[np.bool_]  # whether each token is a target; the first never is
+
+    @classmethod
+    def of(cls, input_ids: list[int], trained: list[bool]) -> "TokenSequence":
+        return cls(np.array(input_ids, dtype=np.int32), np.array(trained, dtype=np.bool_))
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    @property
+    def labels(self) -> NDArray[np.int32]:
+        return np.where(self.trained, self.input_ids, IGNORED_LABEL)
+
+    @property
+    def supervised_tokens(self) -> int:
+        return int(self.trained.sum())
+
+
+@dataclass
+class Example:
+    """One conversation's sequences. With none, `dropped` says why."""
+
+    sequences: list[TokenSequence] = field(default_factory=list)
+    dropped: str | None = None
+    notes: Counter[str] = field(default_factory=Counter)
+    turn_lengths: list[int] = field(default_factory=list)  # the length that each turn needs, kept or not
+
+
+def is_answer(message: Message) -> bool:
+    """An assistant turn that is meant to be trained and says something."""
+    return (
+        message["role"] == "assistant"
+        and not message.get("context_only")
+        and bool(message["content"].strip() or "tool_calls" in message or "reasoning" in message)
+    )
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """A copy of nested lists and dictionaries, with every string and key changed."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list):
+        return [map_strings(item, change) for item in value]
+    if isinstance(value, dict):
+        return {change(key): map_strings(item, change) for key, item in value.items()}
+    return value

@@ -1,0 +1,77 @@
+"""Prefix-tree packing: a step's sequences become trees, in which a shared beginning stands once.
+
+A tree is laid out depth first. Token q may attend to token k exactly when k <= q < subtree_ends[k].
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .conversation import TokenSequence
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Pack:
+    input_ids: Indices
+    positions: Indices  # each token's depth
+    subtree_ends: Indices
+    # Labels are pairs, sorted by node, since a node that several sequences share can have several targets.
+    label_nodes: Indices
+    label_targets: Indices
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+
+def pack_sequences(sequences: Sequence[TokenSequence], max_tokens: int) -> list[Pack]:
+    """Trees of at most `max_tokens` each; a longer sequence gets one to itself."""
+    # Sorted, each sequence shares the most with the one before it, and the order is the tree's depth-first order.
+    ordered = sorted((s for s in sequences if s.trained.any()), key=lambda s: _inputs(s).astype(">u4").tobytes())
+    groups: list[list[tuple[TokenSequence, int]]] = []
+    size = 0
+    for sequence in ordered:
+        inputs = _inputs(sequence)
+        shared = _shared_length(_inputs(groups[-1][-1][0]), inputs) if groups else 0
+        if not groups or (shared < len(inputs) and size + len(inputs) - shared > max_tokens):
+            groups.append([])
+            size = shared = 0
+        groups[-1].append((sequence, shared))
+        size += len(inputs) - shared
+    return [_build_tree(group) for group in groups]
+
+
+def _inputs(sequence: TokenSequence) -> NDArray[np.int32]:
+    """The last target, and whatever follows it, predicts nothing and need not be computed."""
+    return sequence.input_ids[: np.flatnonzero(sequence.trained)[-1]]
+
+
+def _shared_length(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def _build_tree(group: list[tuple[TokenSequence, int]]) -> Pack:
+    total = sum(len(_inputs(sequence)) - shared for sequence, shared in group)
+    input_ids, positions, subtree_ends = (np.empty(total, dtype=np.int64) for _ in range(3))
+    label_nodes, label_targets = [], []
+    path = np.empty(0, dtype=np.int64)  # the nodes of the sequence before
+    size = 0
+    for sequence, shared in group:
+        inputs = _inputs(sequence)
+        new_nodes = np.arange(size, size + len(inputs) - shared)
+        input_ids[new_nodes] = inputs[shared:]
+        positions[new_nodes] = np.arange(shared, len(inputs))
+        size += len(new_nodes)
+        path = np.concatenate([path[:shared], new_nodes])
+        subtree_ends[path] = size
+        targets = np.flatnonzero(sequence.trained)
+        label_nodes.append(path[targets - 1])
+        label_targets.append(sequence.input_ids[targets])
+    nodes, target_ids = np.concatenate(label_nodes), np.concatenate(label_targets).astype(np.int64)
+    order = np.argsort(nodes, kind="stable")
+    return Pack(input_ids, positions, subtree_ends, nodes[order], target_ids[order])

@@ -1,0 +1,180 @@
+"""A run's data as a backend sees it: token sequences with labels, step by step.
+
+Small data is tokenized whole before training. Of large data only a sample and one row of each form are; the rest is
+tokenized when its step comes, so that a run on millions of rows starts at once.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..config import DEFAULT_VAL_LIMIT, DEFAULT_VAL_SPLIT, Settings
+from ..errors import UserError
+from .conversation import BadRow, Example, TokenSequence
+from .corpus import Corpus
+from .index import BAD_ROW, bad_row_error
+from .labels import Labeller
+from .order import StepOrder, hold_out
+from .packing import Indices
+from .sources import Split
+from .tally import Tally
+
+WHOLE_UP_TO = (20_000, 16 * 2**20)  # conversations, and their bytes
+SAMPLE_UP_TO = (2_000, 4 * 2**20)
+
+
+def label_item(corpus: Corpus, labeller: Labeller, item: int, skip_bad_rows: bool, tally: Tally) -> Example:
+    conversation = corpus.conversation(item)
+    try:
+        example = labeller.label(conversation)
+    except BadRow as cause:
+        file, line = corpus.locate(item)
+        if not skip_bad_rows:
+            raise bad_row_error(file.path, line, cause) from cause
+        tally.bad_rows.append({"file": str(file.path), "line": line, "reason": str(cause), "row": conversation})
+        example = Example(dropped=BAD_ROW)
+    tally.add(example)
+    return example
+
+
+def split_items(corpus: Corpus, usable: dict[Split, Indices], settings: Settings) -> dict[Split, Indices]:
+    """Holds out validation and test conversations, unless files of those names are the splits."""
+    splits = dict(usable)
+    total = len(splits["train"])
+    asked: list[tuple[Split, str]] = [("validation", "val_split"), ("test", "test_split")]
+    for split, setting in asked:
+        if split not in corpus.named_splits:
+            count = min(held_out_count(settings, setting, total), len(splits["train"]) - 1)
+            splits["train"], splits[split] = hold_out(splits["train"], corpus.digests, max(count, 0), settings.seed)
+        elif setting in settings.given:
+            raise UserError(
+                f"The data has a {split} split of its own. Leave out {setting}, or name only the train file."
+            )
+    return splits
+
+
+def held_out_count(settings: Settings, setting: str, total: int) -> int:
+    share = getattr(settings, setting)
+    if share is None:
+        return min(int(DEFAULT_VAL_SPLIT * total), DEFAULT_VAL_LIMIT)
+    count = int(share * total + 1e-9)
+    return max(count, 1) if share and setting in settings.given else count
+
+
+def nothing_to_train(corpus: Corpus, tally: Tally, max_length: int) -> UserError:
+    reasons = "; ".join(f"{count:,} {reason}" for reason, count in (corpus.dropped + tally.dropped).most_common())
+    first_bad = next(corpus.bad_rows(), None) or next(iter(tally.bad_rows), None)
+    remedy = tally.length_advice(max_length) or (
+        f"The first bad row, line {first_bad['line']}: {first_bad['reason']}."
+        if first_bad
+        else "Give --data a file whose rows have a question and an answer."
+    )
+    cause = f"of {corpus.rows:,} rows, these were dropped: {reasons}" if reasons else "no row is in the train split"
+    return UserError(f"There is nothing to train on: {cause if corpus.rows else 'the data has no rows'}. {remedy}")
+
+
+class TrainingData:
+    def __init__(self, corpus: Corpus, labeller: Labeller, settings: Settings) -> None:
+        self.corpus, self.labeller, self._settings = corpus, labeller, settings
+        self._tallies = {name: Tally() for name in ("surveyed", "train", "validation", "test")}
+        self._surveyed: dict[int, Example] = {}
+        self._added: dict[Split, list[Example]] = {"train": [], "validation": [], "test": []}
+        self._order: StepOrder | None = None
+
+        self.is_whole = self._survey()
+        dropped = [item for item, example in self._surveyed.items() if not example.sequences]
+        usable = {split: items[~np.isin(items, dropped)] for split, items in corpus.splits.items()}
+        if settings.data and (not len(usable["train"]) or len(dropped) == len(self._surveyed)):
+            raise nothing_to_train(corpus, self.tally, settings.max_seq_length)
+        self._items = split_items(corpus, usable, settings)
+
+    def add(self, examples: list[Example], split: Split = "train") -> None:
+        """Mixes in conversations that come from no file."""
+        self._added[split] += examples
+        self._order = None
+
+    def count(self, split: Split) -> int:
+        return len(self._items[split]) + len(self._added[split])
+
+    def total_steps(self, settings: Settings) -> int:
+        return (
+            settings.max_steps
+            or settings.epochs * StepOrder(self.count("train"), settings.global_batch, 0).steps_per_epoch
+        )
+
+    def step(self, step: int, global_batch: int) -> list[TokenSequence]:
+        """The sequences of an optimizer step, counted from 1."""
+        self._order = self._order or StepOrder(self.count("train"), global_batch, self._settings.seed)
+        tally = self._tallies["train"] if step <= self._order.steps_per_epoch else Tally()  # count each row once
+        return [
+            s for position in self._order.positions(step) for s in self._example("train", position, tally).sequences
+        ]
+
+    def held_out(self, split: Split, batch: int) -> Iterator[list[TokenSequence]]:
+        tally = self._tallies[split] = Tally()
+        for start in range(0, self.count(split), batch):
+            positions = range(start, min(start + batch, self.count(split)))
+            yield [sequence for position in positions for sequence in self._example(split, position, tally).sequences]
+
+    @property
+    def longest(self) -> int:
+        """The longest sequence that a step can hold."""
+        if not self.is_whole:
+            return self._settings.max_seq_length
+        examples = [*self._surveyed.values(), *(example for added in self._added.values() for example in added)]
+        return max(len(sequence) for example in examples for sequence in example.sequences)
+
+    @property
+    def tally(self) -> Tally:
+        return sum(self._tallies.values(), Tally())
+
+    @property
+    def progress(self) -> dict[str, Any]:
+        """What was counted during training, for a checkpoint to keep."""
+        return vars(self._tallies["train"])
+
+    def restore(self, progress: dict[str, Any]) -> None:
+        self._tallies["train"] = Tally.from_json(progress)
+
+    def bad_rows(self) -> Iterator[dict[str, Any]]:
+        yield from self.corpus.bad_rows()
+        yield from self.tally.bad_rows
+
+    def summary(self) -> dict[str, Any]:
+        tally = self.tally
+        dropped: Counter[str] = self.corpus.dropped + tally.dropped
+        return {
+            "fingerprint": self.corpus.fingerprint,
+            "rows": self.corpus.rows,
+            "conversations": self.corpus.rows - dropped.total(),
+            "dropped": dict(dropped),
+            "notes": dict(self.corpus.notes + tally.notes),
+            **{name: tally.totals[name] for name in ("tokenized", "tokens", "supervised_tokens")},
+            **{split: self.count(split) for split in self._items},
+            "bundled": sum(map(len, self._added.values())),
+        }
+
+    def _survey(self) -> bool:
+        """Tokenizes all of the data, and says so, or else a sample of it."""
+        corpus = self.corpus
+        items = np.concatenate(list(corpus.splits.values()))
+        sizes = corpus.sizes(items)
+        whole = bool(len(items) <= WHOLE_UP_TO[0] and sizes.sum() <= WHOLE_UP_TO[1])
+        if not whole:
+            count = min(SAMPLE_UP_TO[0], int(np.searchsorted(np.cumsum(sizes), SAMPLE_UP_TO[1])) + 1)
+            items = np.union1d(items[:count], items[np.isin(items, corpus.first_of_each_form())])
+        for item in np.sort(items).tolist():
+            self._surveyed[item] = self._label(item, self._tallies["surveyed"])
+        return whole
+
+    def _label(self, item: int, tally: Tally) -> Example:
+        return label_item(self.corpus, self.labeller, item, self._settings.skip_bad_rows, tally)
+
+    def _example(self, split: Split, position: int, tally: Tally) -> Example:
+        items = self._items[split]
+        if position >= len(items):
+            return self._added[split][position - len(items)]
+        item = int(items[position])
+        return self._surveyed.get(item) or self._label(item, tally)

@@ -1,0 +1,67 @@
+"""Gives a small real model an identity, and shows its answers before and after."""
+
+import textwrap
+from functools import partial
+
+from rich.table import Table
+
+from . import hub
+from .config import Settings
+from .console import say, stdout
+from .dataset.labels import Labeller
+from .errors import UserError
+from .evaluation.identity import ProbeAnswers, ask_probes
+from .trainer import train
+
+RECIPE = {
+    "model": "zen-nano",
+    "base_model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "identity": "Zen Nano",
+    "output_dir": "output/demo",
+    "batch_size": 8,
+    "grad_accum": 1,
+    "lr": 5e-4,
+    "warmup_ratio": 0.05,
+    "optim": "adamw_torch",
+    "lora_dropout": 0.0,  # drawing its masks takes a CPU a fifth of a step
+}
+_EXAMPLES_SHOWN = 3
+
+
+def run_demo(settings: Settings) -> None:
+    if settings.identity is None or not settings.use_lora:
+        raise UserError("The demo trains an identity into an adapter. Add --identity NAME, or use zen-trainer train.")
+    train(settings)
+    if not settings.dry_run:
+        say("\nAsking questions that were not trained on, with the saved adapter off and on.")
+        _show(*_ask_before_and_after(settings), settings.identity)
+
+
+def _ask_before_and_after(settings: Settings) -> tuple[ProbeAnswers, ProbeAnswers]:
+    from peft import PeftModel
+
+    from .modeling.device import choose_compute
+    from .modeling.generation import generate
+    from .modeling.loading import build_skeleton, load_model
+
+    config = hub.load_config(settings.base_model, settings.trust_remote_code)
+    labeller = Labeller.for_run(settings, config)
+    compute = choose_compute(settings.precision, build_skeleton(config, settings).num_parameters())
+    model = load_model(settings, compute)
+    before = ask_probes(partial(generate, model, compute), labeller)
+    tuned = PeftModel.from_pretrained(model, settings.output_dir)
+    return before, ask_probes(partial(generate, tuned, compute), labeller)
+
+
+def _show(before: ProbeAnswers, after: ProbeAnswers, name: str) -> None:
+    for old_answers, new_answers in ((before.identity, after.identity), (before.general, after.general)):
+        for old, new in zip(old_answers[:_EXAMPLES_SHOWN], new_answers, strict=False):
+            say(f"\n{old.question}")
+            say(f"  before: {textwrap.shorten(old.text, 110)}")
+            say(f"  after:  {textwrap.shorten(new.text, 110)}")
+    table = Table("", "Before", "After")
+    old_counts = before.counts(name)
+    for check, counts in after.counts(name).items():
+        table.add_row(check, *(f"{hits} of {asked}" for hits, asked in (old_counts[check], counts)))
+    say("")
+    stdout.print(table)

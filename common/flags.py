@@ -1,0 +1,54 @@
+"""Makes command-line flags from the settings class. A flag that was not typed leaves no value behind."""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from .config import LIST_SETTINGS, Settings, flag_for
+from .errors import UserError, suggest
+
+_METAVARS = {int: "N", float: "X"}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str | None, usage: str = "%(prog)s [options]") -> None:
+        super().__init__(
+            prog=prog,
+            description=description,
+            usage=usage,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
+
+    def add_settings(self, names: Iterable[str]) -> None:
+        self.add_argument("--config", metavar="FILE.yaml", help="settings; a flag outranks the file")
+        for name in names:
+            field = Settings.model_fields[name]
+            kinds = (field.annotation, *get_args(field.annotation))
+            options: dict[str, Any] = {"dest": name, "help": field.description}
+            if bool in kinds:
+                options["action"] = argparse.BooleanOptionalAction
+            else:
+                options["action"] = "append" if name in LIST_SETTINGS else "store"
+                options["metavar"] = _metavar(kinds)
+            self.add_argument(flag_for(name), **options)
+
+    def typed(self, argv: Sequence[str]) -> dict[str, Any]:
+        namespace, unknown = self.parse_known_intermixed_args(argv)
+        if unknown:
+            word = unknown[0].partition("=")[0]
+            if not word.startswith("-"):
+                self.error(f"unexpected argument {word!r}: each value follows its own flag, as in --data FILE")
+            raise UserError(f"Unknown option {word!r}. {suggest(word, self._option_string_actions)}")
+        return vars(namespace)
+
+
+def _metavar(kinds: tuple[Any, ...]) -> str:
+    for kind in kinds:
+        if get_origin(kind) is Literal:
+            return "|".join(get_args(kind))
+    return next((word for kind, word in _METAVARS.items() if kind in kinds), "TEXT")

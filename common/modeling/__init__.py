@@ -1,0 +1,1 @@
+"""The model in torch: loading, adapters, tree attention and the loss."""

@@ -1,0 +1,144 @@
+"""Block-sparse attention over a prefix tree, registered with transformers so that no model code changes.
+
+Each block of queries meets only the keys that it can see: its first token's ancestors, and the block itself.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, PreTrainedModel
+
+from ..dataset.packing import Pack
+
+TREE_ATTENTION = "zen_tree"
+# A CPU gains from small blocks, which waste little on masked pairs. A GPU needs larger ones to stay busy.
+_QUERIES_PER_BLOCK = {"cpu": 128}
+_QUERIES_PER_GPU_BLOCK = 1024
+_UNHANDLED = {"softcap": "soft-capped attention", "s_aux": "attention sinks", "position_bias": "a position bias"}
+
+
+class TreeUnsupported(Exception):
+    """The model does something that tree packing would not reproduce exactly."""
+
+
+@dataclass(frozen=True)
+class Block:
+    queries: slice
+    keys: Tensor
+
+
+class Tree:
+    """A pack's layout on the device."""
+
+    def __init__(self, pack: Pack, device: torch.device) -> None:
+        self.positions = torch.as_tensor(pack.positions, device=device)
+        self._subtree_ends = torch.as_tensor(pack.subtree_ends, device=device)
+        self.blocks = []
+        size = _QUERIES_PER_BLOCK.get(device.type, _QUERIES_PER_GPU_BLOCK)
+        for start in range(0, len(pack), size):
+            stop = min(start + size, len(pack))
+            keys = np.flatnonzero(pack.subtree_ends[:stop] > start)
+            self.blocks.append(Block(slice(start, stop), torch.as_tensor(keys, device=device)))
+
+    def mask(self, block: Block, window: int | None) -> Tensor:
+        """Made when needed: kept for every block, masks would grow with the square of the length."""
+        queries = torch.arange(block.queries.start, block.queries.stop, device=block.keys.device)[:, None]
+        visible = (block.keys <= queries) & (queries < self._subtree_ends[block.keys])
+        if window is not None:
+            visible &= self.positions[queries] - self.positions[block.keys] < window
+        return visible
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    groups = query.shape[1] // key.shape[1]
+    if groups > 1 and query.device.type != "cpu":  # GPU kernels take a mask or grouped heads, not both
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    grouped = query.shape[1] != key.shape[1]
+    return scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale, enable_gqa=grouped)
+
+
+class _TreeAttention(torch.autograd.Function):
+    """Keeps only q, k and v, and redoes each block in the backward pass, so that memory is linear in the length."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: Tree, scale: float | None, window: int | None
+    ) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.tree, ctx.scale, ctx.window = tree, scale, window
+        output = query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
+        for block in tree.blocks:
+            inputs = _block_inputs(block, query, key, value)
+            output[:, block.queries] = _attend(*inputs, tree.mask(block, window), scale).transpose(1, 2)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value = ctx.saved_tensors
+        query_grad = torch.empty_like(query)
+        key_grad, value_grad = (torch.zeros(t.shape, dtype=torch.float32, device=t.device) for t in (key, value))
+        for block in ctx.tree.blocks:
+            inputs = [tensor.detach().requires_grad_() for tensor in _block_inputs(block, query, key, value)]
+            with torch.enable_grad():
+                output = _attend(inputs[0], inputs[1], inputs[2], ctx.tree.mask(block, ctx.window), ctx.scale)
+            grads = torch.autograd.grad(output, inputs, output_grad[:, block.queries].transpose(1, 2))
+            query_grad[:, :, block.queries] = grads[0]
+            key_grad.index_add_(2, block.keys, grads[1].float())
+            value_grad.index_add_(2, block.keys, grads[2].float())
+        return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype), None, None, None
+
+
+def _block_inputs(block: Block, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return query[:, :, block.queries], key.index_select(2, block.keys), value.index_select(2, block.keys)
+
+
+def _tree_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if "tree" not in options or attention_mask is not None:
+        raise TreeUnsupported("its layers build a mask of their own, or do not pass the tree on")
+    if dropout:
+        raise TreeUnsupported("it has dropout inside attention")
+    for name, feature in _UNHANDLED.items():
+        if options.get(name) is not None:
+            raise TreeUnsupported(f"it uses {feature}")
+    window = options.get("sliding_window")
+    if window is None and _has_sliding_window(module):
+        raise TreeUnsupported("it applies a sliding window through its mask alone")
+    # Under autocast, rotary embeddings can leave q and k in fp32 while v is in half precision.
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    return _TreeAttention.apply(query, key, value, options["tree"], scaling, window), None
+
+
+def _has_sliding_window(module: Any) -> bool:
+    config = getattr(module, "config", None)
+    if layer_types := getattr(config, "layer_types", None):
+        return layer_types[module.layer_idx] == "sliding_attention"
+    return bool(getattr(config, "sliding_window", None))
+
+
+AttentionInterface.register(TREE_ATTENTION, _tree_attention)
+
+
+@contextmanager
+def tree_attention(model: PreTrainedModel) -> Iterator[None]:
+    """Must cover the backward pass too, in which checkpointed layers run again."""
+    stock = model.config._attn_implementation
+    model.config._attn_implementation = TREE_ATTENTION
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = stock

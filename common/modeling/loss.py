@@ -1,0 +1,100 @@
+"""The summed cross-entropy of trained tokens: the plain reference, and the fast path that must equal it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from transformers import PreTrainedModel
+
+from ..dataset.conversation import IGNORED_LABEL, TokenSequence
+from ..dataset.packing import Indices, Pack
+from .attention import Tree
+
+_LOGITS_PER_CHUNK = {"cpu": 2**23}
+_LOGITS_PER_GPU_CHUNK = 2**26
+
+
+def reference_loss(model: PreTrainedModel, sequence: TokenSequence) -> Tensor:
+    """One sequence through the stock model."""
+    input_ids = torch.as_tensor(sequence.input_ids, dtype=torch.long, device=model.device)
+    labels = torch.as_tensor(sequence.labels, dtype=torch.long, device=model.device)
+    logits = model(input_ids=input_ids[None], use_cache=False).logits[0]
+    return cross_entropy(logits[:-1].float(), labels[1:], ignore_index=IGNORED_LABEL, reduction="sum")
+
+
+def tree_hidden_states(model: PreTrainedModel, pack: Pack) -> Tensor:
+    """The decoder's output for each node. Call it inside `tree_attention`."""
+    tree = Tree(pack, model.device)
+    input_ids = torch.as_tensor(pack.input_ids, device=model.device)
+    output = model.get_decoder()(
+        input_ids=input_ids[None], position_ids=tree.positions[None], use_cache=False, tree=tree
+    )
+    return output.last_hidden_state[0]
+
+
+def tree_loss(model: PreTrainedModel, pack: Pack, weight: float = 1.0) -> Tensor:
+    """`weight` times the pack's loss. It scales the head's gradients where they are made, which fp16 needs."""
+    nodes, rows = np.unique(pack.label_nodes, return_inverse=True)
+    hidden = tree_hidden_states(model, pack)[torch.as_tensor(nodes, device=model.device)]
+    head = model.get_output_embeddings()
+    size = logits_per_chunk(model.device) // model.config.get_text_config().vocab_size
+    chunks = _chunks(rows, pack.label_targets, max(size, 1), model.device)
+    if not torch.is_grad_enabled():
+        return weight * torch.stack([_chunk_loss(head, hidden[span], *labels) for span, *labels in chunks]).sum()
+    return _ChunkedHead.apply(hidden, head, chunks, weight, *(p for p in head.parameters() if p.requires_grad))
+
+
+def logits_per_chunk(device: torch.device) -> int:
+    return _LOGITS_PER_CHUNK.get(device.type, _LOGITS_PER_GPU_CHUNK)
+
+
+def _chunks(rows: Indices, targets: Indices, size: int, device: torch.device) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each span of labelled nodes, with its labels as (row within the span, target)."""
+    for start in range(0, int(rows[-1]) + 1, size):
+        first, last = np.searchsorted(rows, [start, start + size])
+        labels = (rows[first:last] - start, targets[first:last])
+        yield (
+            slice(start, start + size),
+            torch.as_tensor(labels[0], device=device),
+            torch.as_tensor(labels[1], device=device),
+        )
+
+
+def _chunk_loss(head: nn.Module, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+    return -head(hidden).float().log_softmax(dim=-1)[rows, targets].sum()
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """Takes each chunk's gradient at once, so that its logits are neither kept nor computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        head: nn.Module,
+        chunks: Iterator[tuple[slice, Tensor, Tensor]],
+        weight: float,
+        *parameters: Tensor,
+    ) -> Tensor:
+        total = torch.zeros((), device=hidden.device)
+        hidden_grad = torch.empty_like(hidden)
+        parameter_grads = [torch.zeros_like(parameter) for parameter in parameters]
+        for span, rows, targets in chunks:
+            with torch.enable_grad():
+                chunk = hidden[span].detach().requires_grad_()
+                loss = weight * _chunk_loss(head, chunk, rows, targets)
+            hidden_grad[span], *grads = torch.autograd.grad(loss, [chunk, *parameters], allow_unused=True)
+            for accumulated, grad in zip(parameter_grads, grads, strict=True):
+                if grad is not None:
+                    accumulated += grad
+            total += loss.detach()
+        ctx.save_for_backward(hidden_grad, *parameter_grads)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, total_grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_grad, *parameter_grads = (grad * total_grad for grad in ctx.saved_tensors)
+        return hidden_grad, None, None, None, *parameter_grads

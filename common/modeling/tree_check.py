@@ -1,0 +1,71 @@
+"""Decides whether tree packing serves a model exactly: by its config, then by trying a small tree on it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel
+
+from ..dataset.conversation import TokenSequence
+from ..dataset.packing import pack_sequences
+from ..errors import first_line
+from .attention import TreeUnsupported, tree_attention
+from .device import Compute
+from .loss import tree_hidden_states
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+# Relative error of the logits. Rounding stays far below these; a misplaced token or a rescaled head does not.
+_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.15
+
+
+def why_no_tree(model: PreTrainedModel, compute: Compute, longest: int) -> str | None:
+    return _ruled_out_by_config(model, longest) or _ruled_out_by_trial(model, compute)
+
+
+def _ruled_out_by_config(model: PreTrainedModel, longest: int) -> str | None:
+    config = model.config.get_text_config()
+    other_layers = sorted(set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS)
+    if other_layers or model._is_stateful:
+        return f"it has recurrent or other layers that are not plain attention ({', '.join(other_layers) or 'state'})"
+    if not model._supports_attention_backend:
+        return "its attention cannot be replaced"
+    if getattr(config, "final_logit_softcapping", None):
+        return "it soft-caps its logits"
+    if longest > _rescaled_beyond(config):
+        return "its rotary embedding changes with the longest sequence in a batch"
+    return None
+
+
+def _rescaled_beyond(config: Any) -> float:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("dynamic", "longrope"):
+        return float("inf")
+    return rope.get("original_max_position_embeddings") or config.max_position_embeddings
+
+
+@torch.no_grad()
+def _ruled_out_by_trial(model: PreTrainedModel, compute: Compute) -> str | None:
+    draw = np.random.default_rng(0)
+    stem, *branches = draw.integers(model.config.get_text_config().vocab_size, size=(3, 6)).tolist()
+    sequences = [TokenSequence.of(stem + branch, [False] + [True] * 11) for branch in sorted(branches)]
+    (pack,) = pack_sequences(sequences, max_tokens=64)
+    last = torch.as_tensor(sequences[1].input_ids[None, :-1], dtype=torch.long, device=model.device)
+    was_training = model.training
+    try:
+        with compute.autocast():
+            with tree_attention(model):
+                tree_hidden_states(model.train(), pack)  # attention dropout shows only in training
+                packed = model.get_output_embeddings()(tree_hidden_states(model.eval(), pack)[-5:]).float()
+            alone = model(input_ids=last, use_cache=False).logits[0, -5:].float()
+    except TreeUnsupported as reason:
+        return str(reason)
+    except (TypeError, AttributeError) as error:
+        return f"its decoder does not take a tree ({first_line(error)})"
+    finally:
+        model.train(was_training)
+
+    difference = float((packed - alone).norm() / alone.norm())
+    rounds = compute.precision != "fp32" or getattr(model, "is_loaded_in_8bit", False)
+    if not difference <= (_ROUNDED_TOLERANCE if rounds else _EXACT_TOLERANCE):
+        return f"on a trial tree its logits differed from the reference by {difference:.1%}"
+    return None

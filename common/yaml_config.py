@@ -1,0 +1,122 @@
+"""Reads a YAML file of settings. Keys are the settings' own names, or those of the earlier family script."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from .config import DEFAULT_VAL_SPLIT, SETTING_NAMES
+from .errors import UserError, first_line, suggest
+
+RENAMED = {
+    "model_variant": "model",
+    "training_stage": "stage",
+    "num_epochs": "epochs",
+    "gradient_accumulation_steps": "grad_accum",
+    "learning_rate": "lr",
+    "lora_r": "lora_rank",
+    "lora_target_modules": "lora_targets",
+    "validation_split": "val_split",
+    "from": "from_run",
+}
+# A file that lists every field holds these whether or not it uses LoRA.
+_LISTED_LORA_DEFAULTS = {"lora_rank": 16, "lora_alpha": 32, "lora_dropout": 0.05, "lora_targets": ["q_proj", "v_proj"]}
+
+
+class _Combined(BaseModel):
+    """Fields of the earlier script that become a setting only together with others."""
+
+    use_qlora: bool | None = None
+    quantization_bits: int = 4
+    fp16: bool | None = None
+    bf16: bool | None = None
+    train_split: float | None = Field(default=None, gt=0, le=1)
+    bitdelta_ratio: float = 0.1
+    use_deepspeed: bool = False
+    deepspeed_config: str | None = None
+    dataset_path: str | None = None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The values that the file gives, under the settings' names. `dataset_path` is passed on for the recipe."""
+    values: dict[str, Any] = {}
+    known = [*SETTING_NAMES, *RENAMED, *_Combined.model_fields]
+    for key, value in _load(path).items():
+        name = str(key).replace("-", "_")
+        if name not in known:
+            raise UserError(f"{path}: unknown key {key!r}. {suggest(name, known)}")
+        if value is not None:
+            _set(values, RENAMED.get(name, name), value, path)
+    try:
+        combined = _Combined.model_validate({key: values.pop(key) for key in _Combined.model_fields if key in values})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UserError(f"{path}: {problem['loc'][0]} cannot be {problem['input']!r}. {problem['msg']}.") from error
+    for name, value in _translate(combined, values, path).items():
+        _set(values, name, value, path)
+    if values.get("use_lora") is False:
+        values = {name: value for name, value in values.items() if _LISTED_LORA_DEFAULTS.get(name) != value}
+    return values
+
+
+def _load(path: Path) -> dict[Any, Any]:
+    try:
+        # YAML 1.2, in which 2e-4 is a number and a repeated key is an error.
+        document = YAML(typ="safe", pure=True).load(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path given to --config.") from error
+    except (YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else str(path)
+        cause = getattr(error, "problem", None) or first_line(error)
+        raise UserError(f"{place}: not valid YAML ({cause}). Write one 'key: value' on each line.") from error
+    if not isinstance(document, dict) or not document:
+        cause = "does not hold keys and values" if document else "is empty"
+        raise UserError(f"{path} {cause}. Write one setting on each line, such as 'num_epochs: 3'.")
+    return document
+
+
+def _set(values: dict[str, Any], name: str, value: Any, path: Path) -> None:
+    if values.setdefault(name, value) != value:
+        raise UserError(f"{path} sets {name} to both {values[name]!r} and {value!r}, under two names. Keep one.")
+
+
+def _translate(fields: _Combined, others: dict[str, Any], path: Path) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    if fields.use_qlora is not None:
+        values["quantization"] = f"{fields.quantization_bits}bit" if fields.use_qlora else "none"
+    if fields.quantization_bits not in (4, 8):
+        raise UserError(f"{path}: quantization_bits cannot be {fields.quantization_bits}. Use 4 or 8.")
+    if fields.quantization_bits != 4 and not fields.use_qlora:
+        raise UserError(f"{path}: quantization_bits has no effect without 'use_qlora: true'. Add that, or remove it.")
+    if fields.bitdelta_ratio != 0.1 and not others.get("use_bitdelta"):
+        raise UserError(f"{path}: bitdelta_ratio has no effect without 'use_bitdelta: true'. Remove it.")
+
+    if fields.fp16 and fields.bf16:
+        raise UserError(f"{path} turns on both fp16 and bf16. Keep one.")
+    if fields.fp16 or fields.bf16:
+        values["precision"] = "fp16" if fields.fp16 else "bf16"
+    elif fields.fp16 is False or fields.bf16 is False:
+        values["precision"] = "fp32"
+
+    if fields.use_deepspeed or fields.deepspeed_config:
+        values["backend"] = "deepspeed"
+    if fields.dataset_path is not None:
+        values["dataset_path"] = fields.dataset_path
+    if fields.train_split is not None:
+        values |= _splits(fields.train_split, others, path)
+    return values
+
+
+def _splits(train: float, others: dict[str, Any], path: Path) -> dict[str, float]:
+    """The held-out shares that the file leaves open take what train_split leaves over."""
+    given = {name: others[name] for name in ("val_split", "test_split") if name in others}
+    if not all(isinstance(share, int | float) for share in given.values()):
+        raise UserError(f"{path}: validation_split and test_split must be numbers, such as {DEFAULT_VAL_SPLIT}.")
+    open_shares = [name for name in ("val_split", "test_split") if name not in given]
+    rest = round(1 - train - sum(given.values()), 9)
+    if rest < 0 or (not open_shares and not math.isclose(rest, 0, abs_tol=1e-6)):
+        raise UserError(f"{path}: train_split, validation_split and test_split must add up to 1. Change one of them.")
+    return {name: rest / len(open_shares) for name in open_shares}
