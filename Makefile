@@ -8,7 +8,7 @@ flag = $(if $(value $(2)),$(1) $(call quote,$(2)))
 FLAGS = $(call flag,--data,DATA) $(call flag,--output-dir,OUTPUT) $(call flag,--backend,BACKEND) \
 	$(call flag,--gpus,GPUS) $(if $(filter-out 0,$(TINY)),--tiny) $(ARGS)
 
-.PHONY: help setup setup-dev demo 4b coder-flash coder-max family test test-integration lint bench
+.PHONY: help setup setup-dev demo 4b coder-flash coder-max family test test-integration lint bench bench-data
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' Makefile
@@ -49,3 +49,6 @@ lint: setup-dev ## Run ruff, mypy and the import rules
 
 bench: setup-dev ## Time training beside TRL's SFTTrainer; DATA=FILE uses your rows
 	@$(BIN)/python -m benchmarks.speed $(call flag,--data,DATA) $(ARGS)
+
+bench-data: setup ## Time the start of a run on 3.35 million generated rows
+	@$(BIN)/python -m benchmarks.data_scale $(ARGS)

@@ -25,10 +25,7 @@ from .dataset.tally import Tally
 from .dataset.training_data import label_item, nothing_to_train, split_items
 from .errors import printable
 
-SETTINGS = (
-    "model base_model trust_remote_code data column where max_samples val_split test_split skip_bad_rows "
-    "chat_template stage max_seq_length identity maker batch_size grad_accum seed"
-).split()
+SETTINGS = ["model", "base_model", "trust_remote_code", "data", "column", "where", "max_samples", "val_split", "test_split", "skip_bad_rows", "chat_template", "stage", "max_seq_length", "identity", "maker", "batch_size", "grad_accum", "seed"]
 
 _SAMPLE_ROWS = 2
 _BAD_ROWS_LISTED = 20

@@ -110,6 +110,7 @@ def _training_flags(program: str, description: str | None, argv: Sequence[str]) 
 def _exit_status(command: Callable[[], None]) -> int:
     # Libraries read these when they are imported. What they would report, we check and report ourselves.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -18,12 +18,13 @@ RECIPE = {
     "base_model": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "identity": "Zen Nano",
     "output_dir": "output/demo",
+    "epochs": 1,
     "batch_size": 8,
     "grad_accum": 1,
     "lr": 5e-4,
     "warmup_ratio": 0.05,
-    "optim": "adamw_torch",
-    "lora_dropout": 0.0,  # drawing its masks takes a CPU a fifth of a step
+    "optim": "adamw_torch_fused",
+    "lora_dropout": 0.0,  # its masks are slow to draw on a CPU
 }
 _EXAMPLES_SHOWN = 3
 

@@ -20,8 +20,9 @@ from .run import Run
 
 ADJUSTABLE = frozenset({"lr", "epochs", "max_steps", "batch_size", "grad_accum"})
 
-_REPLAY_TOKENS = 32  # an answer's opening decides between a name and a real reply
-_ENOUGH_STEPS = 64
+# An answer's first words decide between the name and a real reply. Some run longer, to anchor length and ending.
+_OPENING_TOKENS, _LONGER_TOKENS, _ONE_LONGER_IN = 3, 28, 6
+_ENOUGH_STEPS = 48
 _GLOBAL_BATCH = 8
 _RATE_AT_RANK_16 = 5e-4
 
@@ -102,11 +103,14 @@ class IdentityTraining:
             f"Asking the base model {len(asked)} general questions. Its own answers are trained too, to keep it useful."
         )
         prompts = [labeller.prompt_ids(messages) for messages in asked]
-        answers = backend.generate(prompts, labeller.template.stop_ids, _REPLAY_TOKENS)
+        longer = prompts[::_ONE_LONGER_IN]
+        openings = [prompt for number, prompt in enumerate(prompts) if number % _ONE_LONGER_IN]
+        answers = backend.generate(longer, labeller.template.stop_ids, _LONGER_TOKENS)
+        answers += backend.generate(openings, labeller.template.stop_ids, _OPENING_TOKENS)
         # An answer that was cut has no stop token, so it does not teach the model to stop there.
         rows = [
             {"prompt": prompt, "answer": answer[: labeller.max_length - len(prompt)]}
-            for prompt, answer in zip(prompts, answers, strict=True)
+            for prompt, answer in zip(longer + openings, answers, strict=True)
             if len(prompt) < labeller.max_length and not self._set.speaks_of_the_base(labeller.tokenizer.decode(answer))
         ]
         if len(rows) < len(asked):

@@ -37,6 +37,10 @@ class TransformersBackend:
         self.compute = choose_compute(settings.precision, self.parameter_count)
         self._settings = settings
         self._optim = settings.optim or ("adamw_8bit" if self.compute.device.type == "cuda" else "adamw_torch")
+        if self._optim.startswith("paged_") and self.compute.device.type != "cuda":
+            unpaged = "adamw_8bit" if self._optim.endswith("8bit") else "adamw_torch"
+            say(f"{self._optim} pages to the host from a CUDA GPU. There is none, so this run uses {unpaged}.")
+            self._optim = unpaged
         if settings.quantization != "none":
             require_package("bitsandbytes", f"--quantization {settings.quantization}")
         if "bit" in self._optim:

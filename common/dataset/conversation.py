@@ -14,6 +14,8 @@ IGNORED_LABEL = -100
 class BadRow(ValueError):
     """A malformed row. It stops the run, unless bad rows are skipped."""
 
+    unparsed: str | list[str] | None = None  # what the file held, where that could not be made into a row
+
 
 class ToolCall(TypedDict):
     id: str

@@ -168,7 +168,7 @@ class _Scan:
                     if not options.skip_bad_rows:
                         raise bad_row_error(self._path, line, cause) from cause
                     summary.dropped[BAD_ROW] += 1
-                    row = None if raw is cause else raw
+                    row = cause.unparsed if raw is cause else raw
                     print(json.dumps({"line": line, "reason": str(cause), "row": row}, default=str), file=bad_rows)
                 summary.rows += 1
             for file in (records, entries):

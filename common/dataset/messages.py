@@ -120,11 +120,10 @@ def _read_other_fields(fields: dict[str, Any], message: Message, has_content: bo
         message.setdefault("tool_calls", []).extend(calls)
     if reasoning := as_text(first_of(fields, REASONING_FIELDS), "the reasoning"):
         message.setdefault("reasoning", reasoning)
-    if message["role"] == "tool":
-        if fields.get("tool_call_id"):
-            message["tool_call_id"] = str(fields["tool_call_id"])
-        if fields.get("name"):
-            message["name"] = str(fields["name"])
+    if message["role"] == "tool" and fields.get("tool_call_id"):
+        message["tool_call_id"] = str(fields["tool_call_id"])
+    if message["role"] != "assistant" and fields.get("name"):  # no prompt ever names the assistant
+        message["name"] = str(fields["name"])
 
     weight = first_of(fields, ("weight", "loss_weight"))
     if weight not in (None, 0, 1):

@@ -156,6 +156,7 @@ def _parsed(line: str) -> Any:
     try:
         return parse_json(line)
     except BadRow as error:
+        error.unparsed = line
         return error
 
 
@@ -255,7 +256,9 @@ def _table_rows(text: IO[str], path: Path, known_columns: Collection[str]) -> Ro
         if not any(cell.strip() for cell in cells) or [column_name(cell) for cell in cells] == header:
             continue
         if any(cell.strip() for cell in cells[len(header) :]):
-            yield line, BadRow(f"{len(cells)} cells under {len(header)} columns; quote cells that hold {delimiter!r}")
+            bad = BadRow(f"{len(cells)} cells under {len(header)} columns; quote cells that hold {delimiter!r}")
+            bad.unparsed = cells
+            yield line, bad
         else:
             yield line, dict(zip(header, cells, strict=False))
 

@@ -93,12 +93,16 @@ def _split_named(name: str) -> Split | None:
 
 def _hub_data_set(repo: str, subset: str | None, split: str | None) -> list[Source]:
     """`datasets` knows which files make a subset and a split. Its Arrow tables would break on mixed types."""
+    from unittest import mock
+
     import datasets
     import httpx
     from huggingface_hub import HfFileSystem, hf_hub_download
 
     try:
-        files = datasets.load_dataset_builder(repo, subset).config.data_files
+        # Only the list of files is needed, so no host but the hub's is asked: not the viewer, nor the download counter.
+        with mock.patch.multiple(datasets.config, USE_PARQUET_EXPORT=False, HF_UPDATE_DOWNLOAD_COUNTS=False):
+            files = datasets.load_dataset_builder(repo, subset).config.data_files
         available = {str(name): urls for name, urls in files.items()}
         chosen = _choose_splits(repo, list(available), split)
         sources = []

@@ -133,7 +133,7 @@ class ChatTemplate:
                 expected.update({call["arguments"]["key"]: "its tool calls" for call in waiting})
             if role == "tool":
                 call = waiting.pop(0) if waiting else _probe_call(position, 0)
-                message["tool_call_id"], message["name"] = call["id"], call["name"]
+                message["tool_call_id"] = call["id"]
             messages.append(message)
         tools = [_probe_tool("ZqListed")] if has_tools else None
         # Some templates print the system prompt only in a prompt, so both views count.
@@ -148,9 +148,7 @@ class ChatTemplate:
             served[self._reasoning_field] = message["reasoning"]
         if "tool_calls" in message:
             served["tool_calls"] = [self._served_call(call) for call in message["tool_calls"]]
-        if message["role"] == "tool":
-            served |= {key: message.get(key) for key in ("tool_call_id", "name") if key in message}
-        return served
+        return served | {key: message.get(key) for key in ("tool_call_id", "name") if key in message}
 
     def _served_call(self, call: ToolCall) -> dict[str, Any]:
         arguments = json.dumps(call["arguments"], ensure_ascii=False) if self._arguments_as_text else call["arguments"]

@@ -59,7 +59,7 @@ def _read_call(call: Any) -> ToolCall:
 
 
 def link_results(messages: list[Message]) -> None:
-    """Gives every call an id, and every result its call's id and name, which some templates print."""
+    """Gives every call an id, and every result its call's id, which some templates print."""
     count = 0
     waiting: list[ToolCall] = []
     for message in messages:
@@ -73,7 +73,7 @@ def link_results(messages: list[Message]) -> None:
             by_name = [call for call in waiting if call["name"] == message.get("name")]
             call = (by_id or by_name or waiting)[0]
             waiting.remove(call)
-            message["tool_call_id"], message["name"] = call["id"], call["name"]
+            message["tool_call_id"] = call["id"]
 
 
 def numbered_call_id(index: int) -> str:

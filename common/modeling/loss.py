@@ -13,8 +13,9 @@ from ..dataset.conversation import IGNORED_LABEL, TokenSequence
 from ..dataset.packing import Indices, Pack
 from .attention import Tree
 
-_LOGITS_PER_CHUNK = {"cpu": 2**23}
-_LOGITS_PER_GPU_CHUNK = 2**26
+# Enough rows for the head's matrix product to run at full speed.
+_NODES_PER_CHUNK = {"cpu": 128}
+_NODES_PER_GPU_CHUNK = 1024
 
 
 def reference_loss(model: PreTrainedModel, sequence: TokenSequence) -> Tensor:
@@ -37,18 +38,18 @@ def tree_hidden_states(model: PreTrainedModel, pack: Pack) -> Tensor:
 
 def tree_loss(model: PreTrainedModel, pack: Pack, weight: float = 1.0) -> Tensor:
     """`weight` times the pack's loss. It scales the head's gradients where they are made, which fp16 needs."""
-    nodes, rows = np.unique(pack.label_nodes, return_inverse=True)
+    nodes, label_rows = np.unique(pack.label_nodes, return_inverse=True)
     hidden = tree_hidden_states(model, pack)[torch.as_tensor(nodes, device=model.device)]
     head = model.get_output_embeddings()
-    size = logits_per_chunk(model.device) // model.config.get_text_config().vocab_size
-    chunks = _chunks(rows, pack.label_targets, max(size, 1), model.device)
+    chunks = _chunks(label_rows, pack.label_targets, nodes_per_chunk(model.device), model.device)
     if not torch.is_grad_enabled():
-        return weight * torch.stack([_chunk_loss(head, hidden[span], *labels) for span, *labels in chunks]).sum()
+        losses = [_cross_entropy(head(hidden[span]), rows, targets, weight)[0] for span, rows, targets in chunks]
+        return torch.stack(losses).sum()
     return _ChunkedHead.apply(hidden, head, chunks, weight, *(p for p in head.parameters() if p.requires_grad))
 
 
-def logits_per_chunk(device: torch.device) -> int:
-    return _LOGITS_PER_CHUNK.get(device.type, _LOGITS_PER_GPU_CHUNK)
+def nodes_per_chunk(device: torch.device) -> int:
+    return _NODES_PER_CHUNK.get(device.type, _NODES_PER_GPU_CHUNK)
 
 
 def _chunks(rows: Indices, targets: Indices, size: int, device: torch.device) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -63,8 +64,16 @@ def _chunks(rows: Indices, targets: Indices, size: int, device: torch.device) ->
         )
 
 
-def _chunk_loss(head: nn.Module, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
-    return -head(hidden).float().log_softmax(dim=-1)[rows, targets].sum()
+def _cross_entropy(logits: Tensor, rows: Tensor, targets: Tensor, weight: float) -> tuple[Tensor, Tensor]:
+    """The weighted loss and its gradient. It works in the logits' own memory; autograd would make three copies."""
+    scores = logits.detach().float()
+    scores -= scores.amax(dim=1, keepdim=True)
+    wanted = scores[rows, targets]
+    sums = scores.exp_().sum(dim=1)
+    shares = torch.full_like(wanted, weight)
+    scores *= (torch.zeros_like(sums).index_add_(0, rows, shares) / sums)[:, None]
+    scores.index_put_((rows, targets), -shares, accumulate=True)
+    return weight * (sums[rows].log() - wanted).sum(), scores
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -85,12 +94,15 @@ class _ChunkedHead(torch.autograd.Function):
         for span, rows, targets in chunks:
             with torch.enable_grad():
                 chunk = hidden[span].detach().requires_grad_()
-                loss = weight * _chunk_loss(head, chunk, rows, targets)
-            hidden_grad[span], *grads = torch.autograd.grad(loss, [chunk, *parameters], allow_unused=True)
+                logits = head(chunk)
+            loss, logits_grad = _cross_entropy(logits, rows, targets, weight)
+            hidden_grad[span], *grads = torch.autograd.grad(
+                logits, [chunk, *parameters], logits_grad.to(logits.dtype), allow_unused=True
+            )
             for accumulated, grad in zip(parameter_grads, grads, strict=True):
                 if grad is not None:
                     accumulated += grad
-            total += loss.detach()
+            total += loss
         ctx.save_for_backward(hidden_grad, *parameter_grads)
         return total
 

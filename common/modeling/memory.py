@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from ..config import Settings
 from .device import Compute
-from .loss import logits_per_chunk
+from .loss import nodes_per_chunk
 
 _USABLE_SHARE = 0.8  # of free memory; the rest covers fragmentation and the backward pass's temporaries
 _LOGIT_BYTES = 16  # fp32 logits, their log-softmax, and a gradient of each
@@ -31,8 +31,7 @@ def choose_layout(model: PreTrainedModel, compute: Compute, settings: Settings, 
     config = model.config.get_text_config()
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     budget = _USABLE_SHARE * compute.free_memory() - _TRAINED_WEIGHT_BYTES * trained
-    logits = logits_per_chunk(compute.device) if packing == "tree" else longest * config.vocab_size
-    budget -= _LOGIT_BYTES * logits
+    budget -= _LOGIT_BYTES * config.vocab_size * (nodes_per_chunk(compute.device) if packing == "tree" else longest)
 
     per_token = float(activation_bytes_per_token(model, compute))
     checkpointing = settings.gradient_checkpointing

@@ -1,0 +1,1 @@
+"""Measurements of speed and memory. Each reports ratios from within one run."""

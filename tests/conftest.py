@@ -1,0 +1,78 @@
+import json
+import sys
+from typing import NamedTuple
+
+import pytest
+import transformers
+
+from common.cli import main
+
+from .helpers import numbered_rows, write_rows
+from .twins import save_twin
+
+transformers.logging.disable_progress_bar()
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    def succeeded(self):
+        assert self.status == 0, self.err
+        return self
+
+    def refused(self, *phrases):
+        """Exit 2, with one message that holds all of the phrases."""
+        assert self.status == 2, self
+        assert self.err.count("Error: ") == 1 and "Traceback" not in self.err
+        assert "Loading " not in self.out
+        for phrase in phrases:
+            assert phrase in self.err
+
+    @property
+    def figures(self):
+        return json.loads(self.succeeded().out)
+
+    @property
+    def sequences(self):
+        return [json.loads(line) for line in self.succeeded().out.splitlines()]
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ZEN_TRAINER_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def twin(tmp_path_factory):
+    return save_twin(tmp_path_factory.mktemp("models") / "Twinkle-1M")
+
+
+@pytest.fixture
+def rows_file(tmp_path):
+    return write_rows(tmp_path / "rows.jsonl", numbered_rows(40))
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        sys.stdout.flush()
+        return Outcome(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def train(cli, twin, tmp_path):
+    """`zen-trainer train` on the twin, into tmp_path/run. Later flags replace these."""
+    base = ["--base-model", twin, "--quantization", "none", "--output-dir", tmp_path / "run"]
+    return lambda *arguments: cli("train", *base, *arguments)
+
+
+@pytest.fixture
+def check(cli, twin):
+    return lambda *arguments: cli("check-data", "--base-model", twin, *arguments)

@@ -1,0 +1,56 @@
+import json
+import os
+import subprocess
+import sys
+from importlib import resources
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def chat(*texts, **fields):
+    roles = ("user", "assistant")
+    return {"messages": [{"role": roles[n % 2], "content": text} for n, text in enumerate(texts)], **fields}
+
+
+def numbered_rows(count):
+    return [chat(f"What is number {n}?", f"It is {'very ' * (n % 5)}{n}.") for n in range(count)]
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def steps_of(run):
+    return [line for line in read_lines(run / "metrics.jsonl") if "loss" in line]
+
+
+def record_of(run):
+    return json.loads((run / "run.json").read_text())
+
+
+def trl_template(name):
+    return Path(str(resources.files("trl") / "chat_templates" / f"{name}.jinja"))
+
+
+def trained_spans(tokenizer, input_ids, labels):
+    """(The ids before it, its text) for each run of trained tokens."""
+    spans, start = [], None
+    for position, label in enumerate([*labels, -100]):
+        if label != -100 and start is None:
+            start = position
+        elif label == -100 and start is not None:
+            spans.append((list(input_ids[:start]), tokenizer.decode(input_ids[start:position])))
+            start = None
+    return spans
+
+
+def run_python(*arguments, cwd=ROOT, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
