@@ -1,4 +1,4 @@
-"""Starts real training runs on a generated file of millions of rows, and times the preparation of long conversations."""
+"""Times the start of real runs on millions of generated rows, and the preparation of long conversations."""
 
 import argparse
 import json
@@ -21,7 +21,7 @@ from common.dataset.training_data import TrainingData
 from common.hardware import GIB
 from common.recipes import resolve
 
-_WORDS = ["river", "stone", "cloud", "apple", "engine", "garden", "window", "signal", "pocket", "winter", "yellow", "market"]
+_WORDS = ("river", "stone", "cloud", "apple", "engine", "garden", "window", "signal", "pocket", "winter", "market")
 
 
 def write_rows(path: Path, count: int) -> None:
@@ -78,9 +78,7 @@ def show_long_conversations(base_model: str) -> None:
             repeats.append(time.perf_counter() - started)
         seconds[turns] = float(np.median(repeats))
     ratio = seconds[200] / seconds[20]
-    print(
-        f"20 turns take {seconds[20] * 1000:.1f} ms, and 200 take {seconds[200] * 1000:.1f} ms: {ratio:.1f} times as long"
-    )
+    print(f"20 turns take {seconds[20] * 1000:.1f} ms, 200 take {seconds[200] * 1000:.1f} ms: {ratio:.1f} times")
 
 
 def main() -> None:
@@ -99,9 +97,7 @@ def main() -> None:
         print(f"On 100 rows the run peaks at {model_alone:.2f} GiB: the libraries, the model and one step.")
         for start in ("First", "Second"):
             seconds, peak = first_step(folder / "large.jsonl", arguments.base_model, folder / start)
-            print(
-                f"{start} start on {arguments.rows:,} rows: a step after {seconds:.0f} s, {peak - model_alone:.2f} GiB more"
-            )
+            print(f"{start} start: a step after {seconds:.0f} s, {peak - model_alone:.2f} GiB more")
         show_order(folder / "large.jsonl", arguments.base_model, arguments.rows)
     show_long_conversations(arguments.base_model)
 

@@ -25,7 +25,26 @@ from .dataset.tally import Tally
 from .dataset.training_data import label_item, nothing_to_train, split_items
 from .errors import printable
 
-SETTINGS = ["model", "base_model", "trust_remote_code", "data", "column", "where", "max_samples", "val_split", "test_split", "skip_bad_rows", "chat_template", "stage", "max_seq_length", "identity", "maker", "batch_size", "grad_accum", "seed"]
+SETTINGS = [
+    "model",
+    "base_model",
+    "trust_remote_code",
+    "data",
+    "column",
+    "where",
+    "max_samples",
+    "val_split",
+    "test_split",
+    "skip_bad_rows",
+    "chat_template",
+    "stage",
+    "max_seq_length",
+    "identity",
+    "maker",
+    "batch_size",
+    "grad_accum",
+    "seed",
+]
 
 _SAMPLE_ROWS = 2
 _BAD_ROWS_LISTED = 20
@@ -87,9 +106,8 @@ class DataCheck:
             file, line = self._corpus.locate(item)
             sequences = self._label_again(item)
             marked = "green" if stdout.color_system and not stdout.no_color else "between ⟦ and ⟧"
-            say(
-                f"\n{place(file.path, line)}, the first of {counted(len(sequences), 'sequence')}; trained text is {marked}:"
-            )
+            which = f", the first of {len(sequences)} sequences" if len(sequences) > 1 else ""
+            say(f"\n{place(file.path, line)}{which}; trained text is {marked}:")
             stdout.print(self._coloured(sequences[0], brackets=marked != "green"))
 
     def _examples(self) -> Iterator[tuple[int, Example]]:

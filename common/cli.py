@@ -120,7 +120,7 @@ def _exit_status(command: Callable[[], None]) -> int:
     except ModuleNotFoundError as error:
         return _fail(
             f"{sys.executable} lacks the package {error.name or error}. In a checkout, run 'make setup' and then use "
-            ".venv/bin/python; elsewhere, install Zen Trainer with the extra for your hardware: [cuda], [mlx] or [cpu].",
+            ".venv/bin/python; elsewhere, install Zen Trainer with your hardware's extra: [cuda], [mlx] or [cpu].",
             2,
         )
     except TrainingError as error:

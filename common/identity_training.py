@@ -24,7 +24,7 @@ ADJUSTABLE = frozenset({"lr", "epochs", "max_steps", "batch_size", "grad_accum"}
 _OPENING_TOKENS, _LONGER_TOKENS, _ONE_LONGER_IN = 3, 28, 6
 _ENOUGH_STEPS = 48
 _GLOBAL_BATCH = 8
-_RATE_AT_RANK_16 = 5e-4
+_RATE_AT_RANK_16 = 8e-4
 
 
 class IdentityTraining:
@@ -86,9 +86,8 @@ class IdentityTraining:
             warn(f"{lost} and are left out. --max-seq-length {needed} would keep them.")
 
         source = "Adding" if settings.data else "No --data was given, so this run trains on"
-        say(
-            f"{source} the bundled identity set: {len(examples)} conversations as {self._facts.name}, by {settings.maker}."
-        )
+        speaker = f"{self._facts.name}, by {settings.maker}"
+        say(f"{source} the bundled identity set: {len(examples)} conversations as {speaker}.")
         if not settings.data:
             for split, setting in (("validation", "val_split"), ("test", "test_split")):
                 count = min(held_out_count(settings, setting, len(labelled)), len(examples) - 1)

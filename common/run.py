@@ -20,7 +20,18 @@ _RESULT_FILES = re.compile(
 )
 # An unfinished run may go on with these changed: they alter how it is computed or shown, not what it learns.
 _FREE_ON_RESUME = frozenset(
-    ["packing", "pack_tokens", "gradient_checkpointing", "use_flash_attention", "save_steps", "keep_checkpoints", "eval_steps", "logging_steps", "report_to", "logging_dir"]
+    [
+        "packing",
+        "pack_tokens",
+        "gradient_checkpointing",
+        "use_flash_attention",
+        "save_steps",
+        "keep_checkpoints",
+        "eval_steps",
+        "logging_steps",
+        "report_to",
+        "logging_dir",
+    ]
 )
 
 

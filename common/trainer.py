@@ -130,9 +130,7 @@ def _save_tokenizer(labeller: Labeller, base_model: str, config: PretrainedConfi
         stop_ids = labeller.template.stop_ids
         if stop_ids[0] not in labeller.model_stop_ids:
             stop = labeller.tokenizer.convert_ids_to_tokens(stop_ids[0])
-            say(
-                f"Answers end in {stop}, at which the base model does not stop. Serve with the run's generation_config.json."
-            )
+            say(f"The base model does not stop at {stop}, as answers now do. Serve with the run's generation config.")
         generation.eos_token_id = stop_ids
         generation._from_model_config = False  # or transformers would rebuild it from the base's config
         generation.to_json_file(folder / "generation_config.json")

@@ -146,7 +146,8 @@ def test_rewritten_history_makes_several_sequences_and_stable_history_one():
 
 def test_no_second_bos_and_a_stop_for_a_template_that_has_none():
     template = (
-        "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{% if not loop.last %} | {% endif %}{% endfor %}"
+        "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}"
+        "{% if not loop.last %} | {% endif %}{% endfor %}"
         "{% if add_generation_prompt %} | assistant:{% endif %}"
     )
     tokenizer = make_tokenizer("mistral", template)

@@ -36,7 +36,7 @@ class TransformersBackend:
         self.parameter_count: int = skeleton.num_parameters()
         self.compute = choose_compute(settings.precision, self.parameter_count)
         self._settings = settings
-        self._optim = settings.optim or ("adamw_8bit" if self.compute.device.type == "cuda" else "adamw_torch")
+        self._optim: str = settings.optim or ("adamw_8bit" if self.compute.device.type == "cuda" else "adamw_torch")
         if self._optim.startswith("paged_") and self.compute.device.type != "cuda":
             unpaged = "adamw_8bit" if self._optim.endswith("8bit") else "adamw_torch"
             say(f"{self._optim} pages to the host from a CUDA GPU. There is none, so this run uses {unpaged}.")

@@ -73,7 +73,8 @@ class FileIndex:
                 "Check permissions and free space; ZEN_TRAINER_CACHE moves the cache."
             ) from error
         summary = json.loads((self._folder / "summary.json").read_text())
-        self.summary = Summary(**{k: Counter(v) if isinstance(v, dict) else v for k, v in summary.items()})
+        summary |= {name: Counter(value) for name, value in summary.items() if isinstance(value, dict)}
+        self.summary = Summary(**summary)
         self.entries = _mapped(self._folder / "entries", ENTRY)
         self._records = _mapped(self._folder / "records", np.dtype(np.uint8))
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from ..console import warn
 from ..errors import UserError, first_line, suggest
@@ -108,7 +108,7 @@ def _hub_data_set(repo: str, subset: str | None, split: str | None) -> list[Sour
         sources = []
         for name, role in chosen.items():
             for url in available[name]:
-                place = HfFileSystem().resolve_path(url)
+                place: Any = HfFileSystem().resolve_path(url)
                 path = hf_hub_download(place.repo_id, place.path_in_repo, repo_type="dataset", revision=place.revision)
                 sources.append(Source(Path(path), role))
     except UserError:
