@@ -6,13 +6,15 @@ BIN := .venv/bin
 quote = '$(subst ','\'',$(value $(1)))'
 flag = $(if $(value $(2)),$(1) $(call quote,$(2)))
 FLAGS = $(call flag,--data,DATA) $(call flag,--output-dir,OUTPUT) $(call flag,--backend,BACKEND) \
-	$(call flag,--gpus,GPUS) $(if $(filter-out 0,$(TINY)),--tiny) $(ARGS)
+	$(call flag,--gpus,GPUS) $(call flag,--nnodes,NNODES) $(call flag,--node-rank,NODE_RANK) \
+	$(call flag,--master-addr,MASTER_ADDR) $(call flag,--master-port,MASTER_PORT) $(if $(filter-out 0,$(TINY)),--tiny) $(ARGS)
 
-.PHONY: help setup setup-dev demo 4b coder-flash coder-max family test test-integration lint bench bench-data
+.PHONY: help setup setup-dev demo 4b coder-flash coder-max family smoke test test-integration lint bench bench-data
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' Makefile
-	@echo 'Variables: DATA, OUTPUT, BACKEND, ARGS="..."; MODEL and STAGE for family; PYTHON and HARDWARE for setup'
+	@echo 'Variables: GPUS, DATA, OUTPUT, BACKEND, TINY=1, ARGS="..."; MODEL and STAGE for family;'
+	@echo 'NNODES, NODE_RANK, MASTER_ADDR and MASTER_PORT for several machines; PYTHON and HARDWARE for setup'
 
 setup: ## Create .venv for this hardware and install the project
 	@$(PYTHON) tools/setup_env.py --hardware $(HARDWARE)
@@ -34,6 +36,9 @@ coder-max: setup ## Train Zen Coder Max (Kimi K2)
 
 family: setup ## Train a member of the Zen family with LoRA
 	@$(BIN)/python scripts/train_family.py --use-lora $(call flag,--model,MODEL) $(call flag,--stage,STAGE) $(FLAGS)
+
+smoke: setup ## Train every script's tiny twin in NF4
+	@$(BIN)/python tools/smoke.py $(FLAGS)
 
 test: setup-dev ## Run the tests, offline, on tiny models
 	$(BIN)/python -m pytest $(ARGS)

@@ -1,5 +1,6 @@
-"""Finds the files of data/, which lie beside the package in a checkout and inside it in a wheel."""
+"""Finds the cache, and the files of data/, which lie beside the package in a checkout and inside it in a wheel."""
 
+import os
 from pathlib import Path
 
 
@@ -7,3 +8,8 @@ def bundled_file(name: str) -> Path:
     package = Path(__file__).resolve().parent
     folder = package / "data" if (package / "data").is_dir() else package.parent / "data"
     return folder / name
+
+
+def cache_folder(kind: str) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "zen-trainer"
+    return Path(os.environ.get("ZEN_TRAINER_CACHE") or default).absolute() / kind

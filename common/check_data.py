@@ -24,10 +24,12 @@ from .dataset.sources import Split
 from .dataset.tally import Tally
 from .dataset.training_data import label_item, nothing_to_train, split_items
 from .errors import printable
+from .twins import with_twin
 
 SETTINGS = [
     "model",
     "base_model",
+    "tiny",
     "trust_remote_code",
     "data",
     "column",
@@ -56,7 +58,7 @@ class DataCheck:
     """One pass over every row, holding none of them."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self._settings = settings = with_twin(settings)
         self._corpus = Corpus(settings)
         self._labeller = Labeller.for_run(settings, hub.load_config(settings.base_model, settings.trust_remote_code))
         self._tally = Tally()

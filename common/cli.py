@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import sys
+from argparse import SUPPRESS
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -33,9 +34,9 @@ def run_script(recipe: Mapping[str, Any], description: str | None, *, family: bo
 
 def _train(argv: list[str]) -> None:
     """Fine-tune a model on your data, or on the bundled identity set."""
-    from .recipes import resolve
+    from .recipes import TRAIN_RECIPE, resolve
 
-    settings = resolve({"quantization": "4bit"}, _training_flags("zen-trainer train", _train.__doc__, argv))
+    settings = resolve(TRAIN_RECIPE, _training_flags("zen-trainer train", _train.__doc__, argv))
     from .trainer import train
 
     train(settings)
@@ -81,13 +82,52 @@ def _check_data(argv: list[str]) -> None:
         check.show()
 
 
-_COMMANDS = {"train": _train, "check-data": _check_data, "demo": _demo}
+def _plan(argv: list[str]) -> None:
+    """Say whether a run fits, and what it takes in memory, time and money. No weights are fetched."""
+    from .flags import Parser, positive
+    from .plan_commands import SETTINGS, plan_run
+    from .planner.cost import DEFAULT_HOURLY_RATE, DEFAULT_SAMPLES
+    from .recipes import TRAIN_RECIPE, resolve
+
+    parser = Parser("zen-trainer plan", _plan.__doc__)
+    parser.add_argument("--gpu-type", metavar="NAME", help="a100-80gb, h100, h200, rtx4090, cpu, ... (this machine's)")
+    parser.add_argument("--host-memory", metavar="GIB", type=positive(float), help="of each machine")
+    parser.add_argument("--samples", metavar="N", type=positive(int), help=f"conversations ({DEFAULT_SAMPLES:,})")
+    parser.add_argument("--hourly-rate", metavar="USD", type=positive(float), help="for all of the hardware (35)")
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    parser.add_settings(SETTINGS)
+    flags = parser.typed(argv)
+    as_json, hardware = flags.pop("json", False), (flags.pop("gpu_type", None), flags.pop("host_memory", None))
+    work = flags.pop("samples", DEFAULT_SAMPLES), flags.pop("hourly_rate", DEFAULT_HOURLY_RATE)
+    figures, text = plan_run(resolve(TRAIN_RECIPE, flags), *hardware, *work)
+    print(json.dumps(figures, indent=2) if as_json else printable(text))
+
+
+def _models(argv: list[str]) -> None:
+    """List the registry's models, with their sizes and the hardware that they need."""
+    from .flags import Parser
+    from .plan_commands import list_models, show_models
+
+    parser = Parser("zen-trainer models", _models.__doc__)
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    if parser.typed(argv).get("json"):
+        print(json.dumps(list_models(), indent=2))
+    else:
+        show_models()
+
+
+_COMMANDS = {"train": _train, "check-data": _check_data, "plan": _plan, "models": _models, "demo": _demo}
 
 
 def _dispatch(argv: list[str]) -> None:
     if not argv or argv[0] in ("-h", "--help"):
         print("usage: zen-trainer COMMAND [options]\n")
         print(*(f"  {name:12}{command.__doc__}" for name, command in _COMMANDS.items()), sep="\n")
+    elif argv[0] == "--as-rank":  # how the launcher starts its children
+        from .launch import serve_as_rank
+        from .trainer import train
+
+        serve_as_rank(Path(argv[1]), train)
     elif argv[0] in _COMMANDS:
         _COMMANDS[argv[0]](argv[1:])
     else:
@@ -101,9 +141,9 @@ def _training_flags(program: str, description: str | None, argv: Sequence[str]) 
     parser = Parser(program, description)
     parser.add_argument("--use-qlora", action="store_true", help="short for --use-lora --quantization 4bit")
     parser.add_settings(SETTING_NAMES)
+    parser.add_argument("--local_rank", "--local-rank", help=SUPPRESS)  # the deepspeed launcher adds it
     flags = parser.typed(argv)
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UserError("This version trains in one process; several would each train a model. Start it with python.")
+    flags.pop("local_rank", None)
     return flags
 
 

@@ -37,6 +37,7 @@ class Settings(BaseModel):
 
     model: Word = _option("qwen3-4b", "registry key")
     base_model: Word = _option(..., "hub id or folder whose weights replace the registry's")
+    tiny: bool = _option(False, "train the model's tiny random twin, to try the code path")
     trust_remote_code: bool = _option(False, "run the code that comes with the base model")
 
     data: list[Word] = _option([], "file, folder, glob or hub data set; repeat it to mix several")
@@ -54,11 +55,11 @@ class Settings(BaseModel):
 
     output_dir: Path = _option(..., "the run's folder")
     overwrite: bool = _option(False, "replace the run in the output folder")
-    dry_run: bool = _option(False, "print the resolved settings, and stop")
+    dry_run: bool = _option(False, "print the plan and the launch command, and stop")
 
     epochs: int = _option(2, "passes over the data", ge=1)
     max_steps: int | None = _option(None, "optimizer steps, in place of epochs; repeats the data if needed", ge=1)
-    batch_size: int = _option(..., "a step is batch size x accumulation conversations", ge=1)
+    batch_size: int = _option(..., "a step is batch size x accumulation x ranks conversations", ge=1)
     grad_accum: int = _option(..., "the other factor of a step's size", ge=1)
     lr: float = _option(..., "peak learning rate", gt=0, le=1)
     schedule: Literal["cosine", "linear", "constant"] = _option("cosine", "learning rate after the warm-up")
@@ -73,7 +74,7 @@ class Settings(BaseModel):
     lora_alpha: int | None = _option(None, "scale of the adapter (twice the rank)", ge=1)
     lora_dropout: float = _option(0.05, "dropout on the adapter's input", ge=0, lt=1)
     lora_targets: list[Word] = _option(
-        ["attention", "mlp"], "layers to adapt: attention, mlp, or a name such as q_proj", min_length=1
+        ["attention", "mlp"], "layers to adapt: attention, mlp, experts, or a name such as q_proj", min_length=1
     )
     train_control_tokens: bool | None = _option(
         None, "train the embeddings of the template's markers (those that the base model never learned)"
@@ -81,10 +82,10 @@ class Settings(BaseModel):
     quantization: Literal["none", "4bit", "8bit"] = _option("none", "how the frozen weights are stored")
 
     backend: Literal["auto", "transformers", "deepspeed", "unsloth", "mlx", "autotrain", "hf-jobs"] = _option(
-        "auto", "what trains the model; this version has transformers"
+        "auto", "what trains the model; this version has transformers and deepspeed"
     )
     packing: Literal["tree", "none"] = _option("tree", "compute shared prefixes once, or one sequence at a time")
-    pack_tokens: int | None = _option(None, "tokens in one forward pass (chosen from free memory)", ge=1)
+    pack_tokens: int | None = _option(None, "tokens in one forward pass (from the plan)", ge=1)
     precision: Precision | None = _option(None, "arithmetic (chosen for the hardware)")
     gradient_checkpointing: bool | None = _option(None, "recompute activations (only when memory needs it)")
     use_flash_attention: bool = _option(True, "fused attention kernels; without them, plain matrix products")
@@ -96,9 +97,18 @@ class Settings(BaseModel):
     report_to: Literal["tensorboard", "none"] = _option("tensorboard", "where metrics go besides metrics.jsonl")
     logging_dir: Path | None = _option(None, "TensorBoard's folder (tensorboard/ in the run's folder)")
 
-    gpus: int = _option(1, "number of GPUs; this version trains on one device", ge=1)
-    sharding: Literal["auto", "ddp", "zero2", "zero3", "fsdp", "layers"] = _option("auto", "not in this version")
-    tiny: bool = _option(False, "not in this version")
+    gpus: int = _option(1, "GPUs on each machine", ge=1, le=1024)
+    sharding: Literal["auto", "ddp", "zero2", "zero3", "fsdp", "layers"] = _option(
+        "auto", "how the GPUs share the work (the first that fits of ZeRO-2 and ZeRO-3)"
+    )
+    offload: bool | None = _option(None, "keep ZeRO-3's shards in host memory (only when the GPUs cannot hold them)")
+    deepspeed_config: Path | None = _option(None, "your own DeepSpeed JSON file")
+    nnodes: int = _option(1, "machines; run the same command on each", ge=1)
+    node_rank: int = _option(0, "this machine's number, from 0", ge=0)
+    master_addr: Word | None = _option(None, "address of machine 0")
+    master_port: int = _option(29500, "a free port of machine 0", ge=1, le=65535)
+    force: bool = _option(False, "train even if the plan says that the run does not fit")
+
     from_run: Path | None = _option(None, "not in this version")
     use_bitdelta: bool = _option(False, "not in this version")
 
@@ -117,14 +127,22 @@ class Settings(BaseModel):
             raise ValueError("it is empty")
         return value
 
-    @field_validator("output_dir", "chat_template", "logging_dir")
+    @field_validator("output_dir", "chat_template", "logging_dir", "deepspeed_config")
     @classmethod
     def _expand_home(cls, path: Path | None) -> Path | None:
         return path and path.expanduser()
 
     @property
     def global_batch(self) -> int:
-        return self.batch_size * self.grad_accum
+        return self.batch_size * self.grad_accum * self.ranks
+
+    @property
+    def ranks(self) -> int:
+        return 1 if self.sharding == "layers" else self.gpus * self.nnodes
+
+    @property
+    def alpha(self) -> int:
+        return self.lora_alpha or 2 * self.lora_rank
 
 
 LIST_SETTINGS = ("data", "column", "where", "lora_targets")
@@ -142,6 +160,7 @@ def validate(values: Mapping[str, Any]) -> Settings:
         raise UserError(" ".join(_explain(problem) for problem in error.errors())) from error
     _refuse_unavailable(settings)
     _refuse_without_effect(settings)
+    _refuse_impossible_sharding(settings)
     return settings
 
 
@@ -154,11 +173,9 @@ def _explain(problem: Mapping[str, Any]) -> str:
 
 
 def _refuse_unavailable(settings: Settings) -> None:
+    available = ("auto", "transformers", "deepspeed")
     unavailable = [
-        (settings.backend not in ("auto", "transformers"), f"--backend {settings.backend}", "Use transformers."),
-        (settings.gpus > 1, f"--gpus {settings.gpus}", "It trains on one device."),
-        (settings.sharding != "auto", f"--sharding {settings.sharding}", "It trains on one device."),
-        (settings.tiny, "--tiny", "Try a small model: --base-model HuggingFaceTB/SmolLM2-135M-Instruct."),
+        (settings.backend not in available, f"--backend {settings.backend}", "Use transformers or deepspeed."),
         (settings.from_run is not None, "--from", "A full fine-tune's folder can be the --base-model."),
         (settings.use_bitdelta, "--use-bitdelta", "For a small result, train an adapter with --use-lora."),
     ]
@@ -181,9 +198,37 @@ def _refuse_without_effect(settings: Settings) -> None:
         (settings.report_to == "none", ("logging_dir",), "with --report-to none. Use --report-to tensorboard"),
         (settings.val_split == 0, ("eval_steps",), "with --val-split 0. Hold out some rows"),
         (settings.identity is None, ("maker",), "without --identity. Name the model"),
+        (settings.nnodes == 1 and settings.node_rank > 0, ("node_rank",), "on one machine. Add --nnodes"),
         (not settings.data, ("column", "where", "skip_bad_rows"), "without --data. Name your data"),
     ]
     for applies, names, reason in inert:
         for name in names:
             if applies and name in settings.given:
                 raise UserError(f"{flag_for(name)} has no effect {reason}, or leave it out.")
+
+
+def _refuse_impossible_sharding(settings: Settings) -> None:
+    sharding, several = settings.sharding, settings.nnodes > 1
+    on_zero = settings.backend == "deepspeed" or bool(settings.offload)
+    problems = [
+        (
+            settings.backend == "deepspeed" and sharding not in ("auto", "zero2", "zero3"),
+            f"--backend deepspeed has no --sharding {sharding}. Use zero2 or zero3, or leave the backend open.",
+        ),
+        (
+            bool(settings.offload) and sharding not in ("auto", "zero3"),
+            f"--offload belongs to ZeRO-3, not to --sharding {sharding}. Use --sharding zero3.",
+        ),
+        (
+            settings.optim == "adafactor" and (on_zero or sharding in ("zero2", "zero3", "fsdp")),
+            "Adafactor needs whole matrices, and this sharding cuts them up. Use --sharding ddp, or another --optim.",
+        ),
+        (several and sharding == "layers", "--sharding layers runs on one machine. Use zero3 or fsdp."),
+        (
+            several and settings.node_rank >= settings.nnodes,
+            f"--node-rank counts from 0, so it must be below --nnodes {settings.nnodes}.",
+        ),
+    ]
+    for applies, message in problems:
+        if applies:
+            raise UserError(message)

@@ -20,6 +20,11 @@ def warn(message: str) -> None:
     stderr.print(f"Warning: {printable(message)}", style="yellow")
 
 
+def silence() -> None:
+    """For all ranks but the first, which would only repeat it."""
+    stdout.quiet = stderr.quiet = True
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -12,6 +12,7 @@ from .dataset.labels import Labeller
 from .errors import UserError
 from .evaluation.identity import ProbeAnswers, ask_probes
 from .trainer import train
+from .twins import with_twin
 
 RECIPE = {
     "model": "zen-nano",
@@ -32,26 +33,25 @@ _EXAMPLES_SHOWN = 3
 def run_demo(settings: Settings) -> None:
     if settings.identity is None or not settings.use_lora:
         raise UserError("The demo trains an identity into an adapter. Add --identity NAME, or use zen-trainer train.")
-    train(settings)
-    if not settings.dry_run:
+    if train(settings).writes and not settings.dry_run:
         say("\nAsking questions that were not trained on, with the saved adapter off and on.")
-        _show(*_ask_before_and_after(settings), settings.identity)
+        _show(*_ask_before_and_after(with_twin(settings)), settings.identity)
 
 
 def _ask_before_and_after(settings: Settings) -> tuple[ProbeAnswers, ProbeAnswers]:
+    import torch
     from peft import PeftModel
+    from transformers import AutoModelForCausalLM
 
-    from .modeling.device import choose_compute
     from .modeling.generation import generate
-    from .modeling.loading import build_skeleton, load_model
 
-    config = hub.load_config(settings.base_model, settings.trust_remote_code)
-    labeller = Labeller.for_run(settings, config)
-    compute = choose_compute(settings.precision, build_skeleton(config, settings).num_parameters())
-    model = load_model(settings, compute)
-    before = ask_probes(partial(generate, model, compute), labeller)
-    tuned = PeftModel.from_pretrained(model, settings.output_dir)
-    return before, ask_probes(partial(generate, tuned, compute), labeller)
+    labeller = Labeller.for_run(settings, hub.load_config(settings.base_model, settings.trust_remote_code))
+    # Plain transformers and PEFT, as whoever serves the adapter would use them.
+    model = AutoModelForCausalLM.from_pretrained(
+        settings.base_model, dtype=torch.float32, trust_remote_code=settings.trust_remote_code
+    )
+    before = ask_probes(partial(generate, model), labeller)
+    return before, ask_probes(partial(generate, PeftModel.from_pretrained(model, settings.output_dir)), labeller)
 
 
 def _show(before: ProbeAnswers, after: ProbeAnswers, name: str) -> None:

@@ -1,7 +1,7 @@
 """Makes command-line flags from the settings class. A flag that was not typed leaves no value behind."""
 
 import argparse
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from .config import LIST_SETTINGS, Settings, flag_for
@@ -45,6 +45,15 @@ class Parser(argparse.ArgumentParser):
                 self.error(f"unexpected argument {word!r}: each value follows its own flag, as in --data FILE")
             raise UserError(f"Unknown option {word!r}. {suggest(word, self._option_string_actions)}")
         return vars(namespace)
+
+
+def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def positive_number(text: str) -> float:
+        if not 0 < (value := kind(text)) < 1e15:
+            raise ValueError(text)
+        return value
+
+    return positive_number
 
 
 def _metavar(kinds: tuple[Any, ...]) -> str:

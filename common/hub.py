@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
+import logging
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .errors import UserError, first_line
 
@@ -13,19 +16,56 @@ if TYPE_CHECKING:
     from transformers import GenerationConfig, PretrainedConfig, PreTrainedTokenizerBase
 
 
+def read_config(base_model: str) -> dict[str, Any]:
+    """config.json as it is written. This needs no transformers."""
+    path = _config_file(base_model)
+    try:
+        fields = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read the config of {base_model}: {first_line(error)}. Check --base-model.") from error
+    if not isinstance(fields, dict) or not isinstance(fields.get("model_type"), str):
+        raise UserError(f"The config of {base_model} names no model_type. Check --base-model.")
+    stored = fields.get("quantization_config") or {"quant_method": "fp8"}
+    if (method := stored.get("quant_method") if isinstance(stored, dict) else stored) != "fp8":
+        raise UserError(
+            f"{base_model} is stored quantized ({method}), and only bf16, fp16, fp32 and FP8 checkpoints are read. "
+            "Give --base-model the original; --quantization then quantizes it."
+        )
+    return fields
+
+
 def load_config(base_model: str, trust_remote_code: bool) -> PretrainedConfig:
-    _check_exists(base_model)
-    from transformers import AutoConfig
+    """The config of the part that is trained, as it is once FP8 weights are dequantized."""
+    fields = read_config(base_model)
+    from huggingface_hub.errors import StrictDataclassError
+    from transformers import AutoConfig, DeepseekV3Config
 
-    with explained(base_model, "config"):
-        return AutoConfig.from_pretrained(base_model, trust_remote_code=trust_remote_code)
+    with explained(base_model, "config", StrictDataclassError):
+        if fields["model_type"] == "kimi_k2":
+            # Under its own type, transformers would leave the experts random. Its own code no longer imports.
+            native = {name: value for name, value in fields.items() if name not in ("model_type", "auto_map")}
+            config = DeepseekV3Config.from_dict(native)
+        else:
+            config = AutoConfig.from_pretrained(base_model, trust_remote_code=trust_remote_code)
+    config = getattr(config, "thinker_config", config)
+    config.name_or_path = base_model
+    if stored := vars(config).pop("quantization_config", None):
+        config.fp8_block = stored.get("weight_block_size")
+    return config
 
 
-def load_tokenizer(base_model: str, trust_remote_code: bool) -> PreTrainedTokenizerBase:
+def load_tokenizer(base_model: str, config: PretrainedConfig, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     from transformers import AutoTokenizer
+    from transformers.utils import cached_file
 
     with explained(base_model, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(base_model, trust_remote_code=trust_remote_code)
+        # Given the config, transformers does not load it again, which could run the model's own code.
+        tokenizer = AutoTokenizer.from_pretrained(base_model, config=config, trust_remote_code=trust_remote_code)
+        if not tokenizer.chat_template:  # a model with towers may keep it for its processor
+            path = cached_file(base_model, "chat_template.json", _raise_exceptions_for_missing_entries=False)
+            tokenizer.chat_template = path and json.loads(Path(path).read_bytes()).get("chat_template")
+    if type(tokenizer).__module__.startswith("transformers_modules."):
+        logging.getLogger(type(tokenizer).__module__).setLevel(logging.ERROR)  # Kimi's warns on every call
     # Given a folder without tokenizer files, transformers builds a tokenizer with no vocabulary.
     if not tokenizer.encode("a", add_special_tokens=False):
         raise UserError(f"{base_model} has no tokenizer. Save one into that folder with save_pretrained.")
@@ -49,10 +89,10 @@ def load_stop_ids(base_model: str, config: PretrainedConfig) -> list[int]:
 
 
 @contextmanager
-def explained(base_model: str, part: str) -> Iterator[None]:
+def explained(base_model: str, part: str, *also: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, ImportError, *also) as error:
         if "trust_remote_code" in str(error):
             raise UserError(
                 f"The {part} of {base_model} needs code that comes with the model. "
@@ -61,20 +101,32 @@ def explained(base_model: str, part: str) -> Iterator[None]:
         raise UserError(f"Cannot load the {part} of {base_model}: {first_line(error)} Check --base-model.") from error
 
 
-def _check_exists(base_model: str) -> None:
+def missing_disk_space(base_model: str, size: int) -> tuple[Path, int]:
+    """The hub's cache, and the bytes that it lacks for a download of this size."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    cache = Path(HF_HUB_CACHE)
+    if Path(base_model).is_dir():
+        return cache, 0
+    held = sum(file.stat().st_size for file in (cache / f"models--{base_model.replace('/', '--')}").glob("blobs/*"))
+    existing = next(path for path in (cache, *cache.absolute().parents) if path.exists())
+    return cache, max(size - held - shutil.disk_usage(existing).free, 0)
+
+
+def _config_file(base_model: str) -> Path:
     path = Path(base_model)
     if path.is_dir():
         if (path / "adapter_config.json").exists():
             raise UserError(f"{path} holds an adapter, not a model. Give --base-model the model it was trained on.")
         if not (path / "config.json").exists():
             raise UserError(f"{path} has no config.json. Give --base-model a folder written by save_pretrained.")
-        return
+        return path / "config.json"
 
     import httpx
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        hf_hub_download(base_model, "config.json")
+        return Path(hf_hub_download(base_model, "config.json"))
     except errors.HFValidationError as error:
         raise UserError(f"{base_model} is neither a folder nor a hub id (OWNER/NAME). Check --base-model.") from error
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, httpx.HTTPError) as error:

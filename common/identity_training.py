@@ -16,6 +16,7 @@ from .dataset.conversation import BadRow, Example, TokenSequence
 from .dataset.identity import Facts, IdentitySet
 from .dataset.training_data import TrainingData, held_out_count
 from .errors import UserError
+from .ranks import Ranks
 from .run import Run
 
 ADJUSTABLE = frozenset({"lr", "epochs", "max_steps", "batch_size", "grad_accum"})
@@ -34,13 +35,17 @@ class IdentityTraining:
         takes_system_prompt = template.accepts([{"role": "system", "content": "A"}, {"role": "user", "content": "B"}])
         self._set = IdentitySet(facts, settings.seed, takes_system_prompt)
         self._add_identity_rows()
+        asked = self._set.general_prompts()[: None if settings.data else settings.max_samples]
+        self._prompts = [data.labeller.prompt_ids(messages) for messages in asked]
+        self.longest_replay = min(max(map(len, self._prompts)) + _LONGER_TOKENS, settings.max_seq_length)
 
-    def add_replay(self, backend: Backend, run: Run) -> None:
+    def add_replay(self, backend: Backend, run: Run, ranks: Ranks) -> None:
         """Call it before the first step. The answers stay with the run, since a resumed model would give others."""
         path = run.folder / "replay.json"
-        if not path.exists():
-            run.write_json(path.name, self._replay(backend))
-        rows = json.loads(path.read_text())
+        rows = ranks.decide(lambda: json.loads(path.read_text()) if path.exists() else None)
+        if rows is None:
+            rows = self._replay(backend)
+            run.write_json(path.name, rows)
         sequences = [
             TokenSequence.of(row["prompt"] + row["answer"], [False] * len(row["prompt"]) + [True] * len(row["answer"]))
             for row in rows
@@ -54,7 +59,7 @@ class IdentityTraining:
             return settings
         changes: dict[str, Any] = {}
         if settings.global_batch > _GLOBAL_BATCH and settings.given.isdisjoint({"batch_size", "grad_accum"}):
-            changes |= {"batch_size": _GLOBAL_BATCH, "grad_accum": 1}
+            changes |= {"batch_size": max(_GLOBAL_BATCH // settings.ranks, 1), "grad_accum": 1}
         steps_per_epoch = math.ceil(self._data.count("train") / settings.model_copy(update=changes).global_batch)
         epochs = math.ceil(_ENOUGH_STEPS / steps_per_epoch)
         if epochs > settings.epochs and settings.given.isdisjoint({"epochs", "max_steps"}):
@@ -96,12 +101,8 @@ class IdentityTraining:
         self._data.add(examples)
 
     def _replay(self, backend: Backend) -> list[dict[str, list[int]]]:
-        labeller = self._data.labeller
-        asked = self._set.general_prompts()[: None if self._settings.data else self._settings.max_samples]
-        say(
-            f"Asking the base model {len(asked)} general questions. Its own answers are trained too, to keep it useful."
-        )
-        prompts = [labeller.prompt_ids(messages) for messages in asked]
+        labeller, prompts = self._data.labeller, self._prompts
+        say(f"Asking the base model {len(prompts)} general questions. Its answers are trained too, to keep it useful.")
         longer = prompts[::_ONE_LONGER_IN]
         openings = [prompt for number, prompt in enumerate(prompts) if number % _ONE_LONGER_IN]
         answers = backend.generate(longer, labeller.template.stop_ids, _LONGER_TOKENS)
@@ -112,6 +113,6 @@ class IdentityTraining:
             for prompt, answer in zip(longer + openings, answers, strict=True)
             if len(prompt) < labeller.max_length and not self._set.speaks_of_the_base(labeller.tokenizer.decode(answer))
         ]
-        if len(rows) < len(asked):
-            say(f"Left out {len(asked) - len(rows)} of those answers, which name the base model or do not fit.")
+        if len(rows) < len(prompts):
+            say(f"Left out {len(prompts) - len(rows)} of those answers, which name the base model or do not fit.")
         return rows

@@ -1,7 +1,10 @@
 """The registry: each Zen model's base, and the settings that it trains with unless told otherwise."""
 
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
+from .bundled import bundled_file
 from .errors import UserError, suggest
 
 
@@ -57,3 +60,11 @@ def get_model_config(model_key: str) -> ModelConfig:
         remedy = "Name a hub model or a folder with --base-model." if "/" in model_key else ""
         raise UserError(f"Unknown model {model_key!r}. {remedy or suggest(model_key, ZEN_MODELS)}")
     return ZEN_MODELS[model_key]
+
+
+@cache
+def base_configs() -> dict[str, dict[str, Any]]:
+    """What the config.json of each of the registry's base models says, by hub id."""
+    from ruamel.yaml import YAML
+
+    return YAML(typ="safe", pure=True).load(bundled_file("base_models.yaml"))

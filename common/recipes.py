@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from .bundled import bundled_file
-from .config import Settings, validate
+from .config import Settings, flag_for, validate
 from .console import say
+from .deepspeed_config import read_deepspeed_config
 from .errors import UserError, suggest
 from .models import FAMILY_VARIANTS, get_model_config
 from .yaml_config import read_yaml
 
 Values = dict[str, Any]
+
+TRAIN_RECIPE = {"quantization": "4bit"}
 
 
 def resolve(recipe: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
@@ -55,7 +58,17 @@ def _given(flags: Mapping[str, Any]) -> Values:
         typed = {"use_lora": True, **typed, "quantization": "4bit" if quantization == "none" else quantization}
     if "epochs" in typed and "max_steps" not in typed:
         given.pop("max_steps", None)  # both set the run's length, and a flag outranks the file
-    return given | typed
+    return _with_deepspeed_config(given | typed)
+
+
+def _with_deepspeed_config(given: Values) -> Values:
+    if not isinstance(path := given.get("deepspeed_config"), str | Path):
+        return given
+    implied = read_deepspeed_config(Path(path).expanduser())[0]
+    for name, value in implied.items():
+        if str(given.get(name, "auto")) not in ("auto", str(value), str(value).removesuffix(".0")):
+            raise UserError(f"{path} makes {flag_for(name)} {value}, and it was given as {given[name]}. Change one.")
+    return given | implied
 
 
 def _merge(recipe: Mapping[str, Any], given: Values) -> Values:
@@ -71,6 +84,10 @@ def _merge(recipe: Mapping[str, Any], given: Values) -> Values:
         "lr": model.learning_rate,
     }
     values = {**registry, **recipe, **given, "given": frozenset(given)}
+    if values["base_model"] != model.hf_id and values.get("tiny"):
+        raise UserError("--tiny and --base-model each name the weights. Keep one.")
+    if "trust_remote_code" not in given and (values["base_model"] != model.hf_id or key != recipe.get("model")):
+        values.pop("trust_remote_code", None)  # a recipe vouches for its own model's code, and for no other
     if given.get("use_lora") is False and "quantization" not in given:
         values["quantization"] = "none"
     return values

@@ -5,12 +5,15 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 from .errors import UserError
 
 FORMAT_VERSION = 1
+
+P = ParamSpec("P")
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _STAGING = ".partial"
@@ -35,10 +38,20 @@ _FREE_ON_RESUME = frozenset(
 )
 
 
+def _writing(method: Callable[Concatenate["Run", P], None]) -> Callable[Concatenate["Run", P], None]:
+    @wraps(method)
+    def on_the_first_rank(run: "Run", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        if run.writes:
+            method(run, *args, **kwargs)
+
+    return on_the_first_rank
+
+
 class Run:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.record: dict[str, Any] = self._read_record()
+    def __init__(self, folder: Path, writes: bool = True) -> None:
+        """Only the first rank writes. The others keep a record in memory, and leave the folder alone."""
+        self.folder, self.writes = folder, writes
+        self.record: dict[str, Any] = self._read_record() if writes else {}
 
     @property
     def is_finished(self) -> bool:
@@ -59,6 +72,7 @@ class Run:
                     f"command ({differences}). Choose another --output-dir, or replace that run with --overwrite."
                 )
 
+    @_writing
     def start(self, request: Mapping[str, Any], resume: bool) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         if resume:
@@ -67,7 +81,7 @@ class Run:
             self._replace("metrics.jsonl", kept)
         elif self.record:
             self.update(status="replaced")  # so that an interruption leaves no "finished" run without its files
-            written = {*_WORKING_FILES, *self.record.get("result_files", ())}
+            written = {*_WORKING_FILES, *self.record.get("result_files", ()), *self.record.get("other_files", ())}
             for path in list(self.folder.iterdir()):
                 if path.name in written or _CHECKPOINT.fullmatch(path.name):
                     _remove(path)
@@ -78,13 +92,16 @@ class Run:
         self.record |= fields
         self.write_json("run.json", self.record)
 
+    @_writing
     def write_json(self, name: str, value: Any) -> None:
         self._replace(name, json.dumps(value, indent=2) + "\n")
 
+    @_writing
     def write_bad_rows(self, rows: Iterable[Mapping[str, Any]]) -> None:
         with (self.folder / "bad_rows.jsonl").open("w") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
 
+    @_writing
     def log(self, **metrics: float) -> None:
         with (self.folder / "metrics.jsonl").open("a") as file:
             file.write(json.dumps(metrics) + "\n")
@@ -98,11 +115,13 @@ class Run:
         """Oldest first."""
         return sorted((path for path in self.folder.glob("*") if _CHECKPOINT.fullmatch(path.name)), key=step_of)
 
+    @_writing
     def save_checkpoint(self, step: int, write: Callable[[Path], None], keep: int) -> None:
         self._staged(write).rename(self.folder / f"checkpoint-{step}")
         for old in self.checkpoints()[:-keep]:
             _remove(old)
 
+    @_writing
     def finish(self, write: Callable[[Path], None], **fields: Any) -> None:
         staging = self._staged(write)
         names = sorted(path.name for path in staging.iterdir())

@@ -35,7 +35,6 @@ class _Combined(BaseModel):
     train_split: float | None = Field(default=None, gt=0, le=1)
     bitdelta_ratio: float = 0.1
     use_deepspeed: bool = False
-    deepspeed_config: str | None = None
     dataset_path: str | None = None
 
 
@@ -101,7 +100,7 @@ def _translate(fields: _Combined, others: dict[str, Any], path: Path) -> dict[st
     elif fields.fp16 is False or fields.bf16 is False:
         values["precision"] = "fp32"
 
-    if fields.use_deepspeed or fields.deepspeed_config:
+    if fields.use_deepspeed:
         values["backend"] = "deepspeed"
     if fields.dataset_path is not None:
         values["dataset_path"] = fields.dataset_path

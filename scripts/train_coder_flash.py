@@ -1,6 +1,6 @@
 """Zen Coder Flash: QLoRA on the attention of GLM-4.7-Flash.
 
-Hardware: one 80 GB GPU. This version leaves routed experts in bf16, which makes 54 GiB of weights.
+Hardware: 15 GiB of weights in NF4, so one 24 GB GPU.
 """
 
 import sys

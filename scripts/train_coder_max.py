@@ -1,6 +1,6 @@
 """Zen Coder Max: QLoRA on Kimi K2.
 
-Hardware: 497 GiB of weights in NF4, so 8 x H200. This version trains on one device: pass a smaller --base-model.
+Hardware: 497 GiB of weights in NF4, so 8 x H200 (--gpus 8). 4 x A100-80GB need offload to 525 GiB of host memory.
 """
 
 import sys
@@ -12,6 +12,7 @@ from common.cli import run_script
 
 RECIPE = {
     "model": "kimi-k2-1t",
+    "trust_remote_code": True,  # for Kimi's tokenizer. The model itself runs on transformers' own code.
     "identity": "Zen Coder Max",
     "output_dir": "output/zen-coder-max-lora",
     "epochs": 1,

@@ -8,7 +8,7 @@ import transformers
 from common.cli import main
 
 from .helpers import numbered_rows, write_rows
-from .twins import save_twin
+from .small_models import save_twin
 
 transformers.logging.disable_progress_bar()
 
@@ -40,14 +40,22 @@ class Outcome(NamedTuple):
 
 
 @pytest.fixture(autouse=True)
-def scratch(tmp_path, monkeypatch):
+def scratch(tmp_path, monkeypatch, twins_folder):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the bounds here are those of fp32 on a CPU
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache/twins").symlink_to(twins_folder)
     monkeypatch.setenv("ZEN_TRAINER_CACHE", str(tmp_path / "cache"))
 
 
 @pytest.fixture(scope="session")
 def twin(tmp_path_factory):
     return save_twin(tmp_path_factory.mktemp("models") / "Twinkle-1M")
+
+
+@pytest.fixture(scope="session")
+def twins_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("twins")
 
 
 @pytest.fixture

@@ -5,6 +5,8 @@ import sys
 from importlib import resources
 from pathlib import Path
 
+from safetensors.torch import load_file
+
 ROOT = Path(__file__).resolve().parent.parent
 
 
@@ -33,6 +35,10 @@ def steps_of(run):
 
 def record_of(run):
     return json.loads((run / "run.json").read_text())
+
+
+def weights_of(run):
+    return load_file(next(run.glob("*model.safetensors")))
 
 
 def trl_template(name):

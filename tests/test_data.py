@@ -15,7 +15,7 @@ from common.dataset.training_data import TrainingData
 from common.recipes import resolve
 
 from .helpers import chat, numbered_rows, record_of, steps_of, trl_template, write_rows
-from .twins import make_tokenizer
+from .small_models import make_tokenizer
 
 
 @pytest.fixture

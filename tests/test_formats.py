@@ -14,7 +14,7 @@ import zstandard
 from common.dataset import readers
 
 from .helpers import chat, numbered_rows, read_lines, trained_spans, trl_template, write_rows
-from .twins import make_tokenizer
+from .small_models import make_tokenizer
 
 QWEN3 = ("--chat-template", trl_template("qwen3"))
 WORDS = [

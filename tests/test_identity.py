@@ -12,7 +12,7 @@ from common.dataset.identity import Facts, IdentitySet
 from common.dataset.placeholders import fill_placeholders
 
 from .helpers import chat, record_of, write_rows
-from .twins import make_model, make_tokenizer
+from .small_models import make_model, make_tokenizer
 
 
 def identity_set(name="Ada", base="acme/Twinkle2-1M"):

@@ -123,7 +123,7 @@ def test_bad_yaml(train, text, phrase):
         ("--data rows.jsonl --maker Acme", "no effect"),
         ("--data rows.jsonl --max-seq-length 4", "would keep 95%"),
         ("--backend unsloth", "not in this version"),
-        ("--gpus 2", "not in this version"),
+        ("--from elsewhere", "not in this version"),
         ("--precision fp16", "needs a GPU"),
     ],
 )
@@ -138,7 +138,7 @@ def test_nothing_to_train_on(train, tmp_path, rows):
 
 
 def test_a_dry_run_needs_no_model_and_writes_nothing(cli, tmp_path):
-    assert cli("train", "--model", "kimi-k2-1t", "--dry-run").figures["lora_alpha"] == 32
+    assert '"lora_alpha": 32' in cli("train", "--model", "kimi-k2-1t", "--dry-run").succeeded().out
     assert not (tmp_path / "output").exists()
 
 

@@ -16,7 +16,7 @@ from common.dataset.index import cache_folder
 from common.dataset.labels import QUOTED_MARKERS, TURNS_TOO_LONG, Labeller
 
 from .helpers import chat, trained_spans, trl_template
-from .twins import CHATML, make_tokenizer
+from .small_models import CHATML, make_tokenizer
 
 LLAMA_CPP = "llama_cpp_python-0.3.36"
 DOWNLOADS = cache_folder().parent / "test-downloads"

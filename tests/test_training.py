@@ -7,21 +7,16 @@ import shutil
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from common.backends.torch_step import Stepper
-from common.modeling.device import Compute
 
-from .helpers import chat, read_lines, record_of, steps_of, write_rows
-from .twins import make_model, make_tokenizer, save_twin
+from .helpers import chat, read_lines, record_of, steps_of, weights_of, write_rows
+from .small_models import make_model, make_tokenizer, save_twin
 
 QUICK = ("--lora-rank", 4, "--lr", 5e-3)
-
-
-def weights_of(run):
-    return load_file(next(run.glob("*model.safetensors")))
 
 
 def test_the_layout_changes_no_step(train, rows_file, tmp_path):
@@ -93,7 +88,8 @@ def test_quantized_weights_are_smaller_and_pack_like_the_reference(train, rows_f
         train("--data", rows_file, *QUICK, "--lora-dropout", 0, "--max-steps", 1, *options).succeeded()
     size = {name: record_of(tmp_path / name)["weight_bytes_per_rank"] for name in ("plain", "tree")}
     linear_weights = sum(p.numel() for name, p in make_model().named_parameters() if "_proj" in name)
-    assert size["plain"] - size["tree"] == (4 - bytes_per_weight) * linear_weights
+    stored = 4 - (size["plain"] - size["tree"]) / linear_weights
+    assert bytes_per_weight < stored < 1.06 * bytes_per_weight  # the scales are counted too
     assert steps_of(tmp_path / "tree")[0]["loss"] == pytest.approx(steps_of(tmp_path / "alone")[0]["loss"], rel=1e-3)
 
 
@@ -176,10 +172,10 @@ def test_an_interrupted_run_goes_on_exactly(train, rows_file, tmp_path, monkeypa
     train(*command, "--output-dir", "whole").succeeded()
     real_step = Stepper.train
 
-    def interrupted(self, step, sequences):
+    def interrupted(self, step, *rest):
         if step == 6:
             raise KeyboardInterrupt
-        return real_step(self, step, sequences)
+        return real_step(self, step, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(Stepper, "train", interrupted)
@@ -189,15 +185,6 @@ def test_an_interrupted_run_goes_on_exactly(train, rows_file, tmp_path, monkeypa
     whole, resumed = tmp_path / "whole", tmp_path / "run"
     assert [step["loss"] for step in steps_of(resumed)] == [step["loss"] for step in steps_of(whole)]
     assert all(torch.equal(tensor, weights_of(resumed)[key]) for key, tensor in weights_of(whole).items())
-
-
-def test_checkpointing_comes_on_only_when_memory_is_short(train, rows_file, tmp_path, monkeypatch):
-    for name, free in {"roomy": 2**32, "tight": 2**21}.items():
-        monkeypatch.setattr(Compute, "free_memory", lambda self, free=free: free)
-        train("--data", rows_file, *QUICK, "--max-steps", 1, "--output-dir", name).succeeded()
-    roomy, tight = (record_of(tmp_path / name)["layout"] for name in ("roomy", "tight"))
-    assert (roomy["gradient_checkpointing"], tight["gradient_checkpointing"]) == (False, True)
-    assert tight["pack_tokens"] < roomy["pack_tokens"]
 
 
 def test_a_recurrent_model_falls_back_and_says_why(train, rows_file, tmp_path):

@@ -8,15 +8,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.dataset.conversation import TokenSequence
-from common.dataset.packing import pack_sequences
+from common.dataset.packing import deal, pack_sequences
 from common.modeling.attention import Tree, tree_attention
 from common.modeling.device import Compute
-from common.modeling.lora import add_adapter
+from common.modeling.lora import Adapter
 from common.modeling.loss import reference_loss, tree_loss
 from common.modeling.tree_check import why_no_tree
 from common.recipes import resolve
 
-from .twins import VOCABULARY, make_model
+from .small_models import VOCABULARY, make_model
 
 CPU = Compute(torch.device("cpu"), "fp32")
 MOE = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1}
@@ -57,8 +57,12 @@ def random_tree(seed, longest_branch=90):
 
 
 def adapted(model, token_ids=()):
-    peft_model = add_adapter(model, resolve({}, {"lora_rank": 4, "lora_dropout": 0}), token_ids)
-    for name, parameter in peft_model.named_parameters():
+    Adapter(model, resolve({}, {"lora_rank": 4, "lora_dropout": 0}), token_ids)
+    return with_trained_adapter(model)
+
+
+def with_trained_adapter(model):
+    for name, parameter in model.named_parameters():
         if "lora_B" in name:  # at zero, half of the gradients would be zero on both paths
             torch.nn.init.normal_(parameter, std=0.05)
     return model
@@ -139,6 +143,15 @@ def test_each_distinct_prefix_is_one_node(seed):
     assert len(pack) == len({tuple(ids[:length]) for ids in inputs for length in range(1, len(ids) + 1)})
     assert len(pack.label_targets) == sum(s.supervised_tokens for s in sequences)
     assert all(len(part) <= max(20, *map(len, inputs)) for part in pack_sequences(sequences, 20))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_dealing_gives_out_each_sequence_once_and_evenly(seed):
+    sequences, hands = random_tree(seed), [1, 2, 3, 16][seed % 4]
+    shares = deal(sequences, hands)
+    assert len(shares) == hands and sorted(id(s) for share in shares for s in share) == sorted(map(id, sequences))
+    work = [sum(map(len, pack_sequences(share, 10_000))) for share in shares]
+    assert max(work) <= len(pack_sequences(sequences, 10_000)[0]) / hands + 2 * max(map(len, sequences))
 
 
 def test_attention_skips_the_keys_of_other_rows():

@@ -26,7 +26,7 @@ class Reporter(ExitStack):
 
     def __enter__(self) -> Self:
         self.enter_context(self._bar)
-        if self._settings.report_to == "tensorboard":
+        if self._settings.report_to == "tensorboard" and self._run.writes:
             from tensorboard.summary import Writer
 
             self._events = Writer(str(self._settings.logging_dir or self._run.folder / "tensorboard"))

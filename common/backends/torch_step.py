@@ -1,7 +1,9 @@
-"""One optimizer step in torch: the loss of all of a step's trained tokens, divided by their number."""
+"""One optimizer step in torch: the loss of all of a step's trained tokens, on all ranks, divided by their number."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,95 +11,84 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedModel
 
-from ..config import Settings
 from ..dataset.conversation import TokenSequence
-from ..dataset.packing import pack_sequences
+from ..dataset.packing import EMPTY_PACK, EMPTY_SEQUENCE, Pack, deal, pack_sequences
+from ..engines import Engine
 from ..errors import TrainingError
 from ..modeling.attention import tree_attention
-from ..modeling.device import Compute
 from ..modeling.loss import reference_loss, tree_loss
-from ..modeling.memory import Layout
-from ..modeling.optimizer import make_optimizer, make_schedule
+
+# fp16 needs scaled gradients. A step that overflows is done again at the next scale, so that none is skipped.
+_FP16_LOSS_SCALES = (4096.0, 256.0, 16.0, 1.0)
 
 
 class Stepper:
-    def __init__(
-        self, model: PreTrainedModel, compute: Compute, layout: Layout, settings: Settings, total_steps: int
-    ) -> None:
-        """`model` is the transformers model, with any adapter already inside it."""
-        self._model, self._compute, self._layout, self._settings = model, compute, layout, settings
-        self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._optimizer = make_optimizer(model, settings)
-        self._schedule = make_schedule(self._optimizer, settings, total_steps)
-        self._scaler = torch.amp.GradScaler(compute.device.type, enabled=compute.precision == "fp16")
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._ranks = engine, engine.ranks
+        self._layout, self._settings = engine.plan.layout, engine.plan.settings
 
-    def train(self, step: int, sequences: Sequence[TokenSequence]) -> dict[str, float]:
-        # Dropout's masks depend on the seed and the step alone, so a checkpoint needs no random state.
-        torch.manual_seed(self._settings.seed * 1_000_003 + step)
-        self._model.train()
+    def train(self, step: int, sequences: Sequence[TokenSequence], rate: float) -> dict[str, float]:
         supervised = sum(sequence.supervised_tokens for sequence in sequences)
-        scale = float(self._scaler.scale(torch.ones((), device=self._compute.device)))
-        total, computed = torch.zeros((), device=self._compute.device), 0
-        with self._attention():
-            for loss, token_count in self._losses(sequences, weight=scale / max(supervised, 1)):
-                loss.backward()
-                total += loss.detach()
-                computed += token_count
-
-        metrics = {"loss": float(total) / scale, "learning_rate": float(self._schedule.get_last_lr()[0])}
-        # Among millions of rows, all of one step's can turn out too long.
-        metrics["grad_norm"] = self._update(step, metrics["loss"]) if supervised else 0.0
-        self._schedule.step()
+        pieces, computed = self._own_pieces(sequences)
+        loss = norm = 0.0
+        if supervised:  # among millions of rows, all of one step's can turn out too long
+            for scale in _FP16_LOSS_SCALES if self._engine.compute.precision == "fp16" else (1.0,):
+                loss = self._backward(step, pieces, scale / supervised) / scale
+                norm = self._engine.update(rate, scale)
+                if math.isfinite(norm):
+                    break
+        if not (math.isfinite(loss) and math.isfinite(norm)):
+            raise TrainingError(
+                f"At step {step} the loss is {loss} and the gradient's norm {norm}. "
+                "Nothing of that step was saved. Lower --lr, or use --precision fp32."
+            )
         counts = {"tokens": sum(map(len, sequences)), "computed_tokens": computed, "supervised_tokens": supervised}
-        return metrics | counts
+        return {"loss": loss, "grad_norm": norm, "learning_rate": rate, **counts}
 
-    @torch.no_grad()
     def evaluate(self, batches: Iterable[Sequence[TokenSequence]]) -> float | None:
-        self._model.eval()
+        self._engine.model.eval()
         total, supervised = 0.0, 0
         with self._attention():
             for sequences in batches:
-                total += sum(float(loss) for loss, _ in self._losses(sequences, weight=1.0))
+                for piece in self._own_pieces(sequences)[0]:
+                    total += float(self._engine.infer(partial(_loss, piece, 1.0)))
                 supervised += sum(sequence.supervised_tokens for sequence in sequences)
-        return total / supervised if supervised else None
+        return sum(self._ranks.from_all(total)) / supervised if supervised else None
 
-    def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._stateful().items()}
+    def _own_pieces(self, sequences: Sequence[TokenSequence]) -> tuple[list[Any], int]:
+        """This rank's forward passes, and the tokens that all ranks compute.
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, part in self._stateful().items():
-            part.load_state_dict(state[name])
+        A rank with fewer passes than another adds empty ones, since each pass gathers weights from all ranks.
+        """
+        as_tree = self._layout.packing == "tree"
+        shares: list[Sequence[Any]] = [
+            pack_sequences(share, self._layout.pack_tokens) if as_tree else share
+            for share in deal(sequences, self._ranks.count)
+        ]
+        own = shares[self._ranks.rank]
+        filling = [EMPTY_PACK if as_tree else EMPTY_SEQUENCE] * (max(map(len, shares)) - len(own))
+        return [*own, *filling], sum(len(piece) for share in shares for piece in share)
 
-    def _stateful(self) -> dict[str, Any]:
-        return {"optimizer": self._optimizer, "schedule": self._schedule, "scaler": self._scaler}
+    def _backward(self, step: int, pieces: Sequence[Any], weight: float) -> float:
+        # Dropout's masks depend on the seed, the step and the rank alone, so a checkpoint needs no random state.
+        torch.manual_seed((self._settings.seed * 1_000_003 + step) * self._ranks.count + self._ranks.rank)
+        self._engine.model.train()
+        count = self._ranks.count  # the engines average gradients over ranks, and a step needs their sum
+        with self._attention():
+            losses = [
+                self._engine.backward(partial(_loss, piece, weight * count), is_last=number == len(pieces))
+                for number, piece in enumerate(pieces, 1)
+            ]
+        return sum(self._ranks.from_all(float(torch.stack(losses).sum()))) / count
 
     def _attention(self) -> ExitStack:
         stack = ExitStack()
         if self._layout.packing == "tree":
-            stack.enter_context(tree_attention(self._model))
+            stack.enter_context(tree_attention(self._engine.model))
         if not self._settings.use_flash_attention:
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         return stack
 
-    def _losses(self, sequences: Sequence[TokenSequence], weight: float) -> Iterator[tuple[Tensor, int]]:
-        """Each forward pass's weighted loss, and the tokens that it computed."""
-        as_tree = self._layout.packing == "tree"
-        pieces: Sequence[Any] = pack_sequences(sequences, self._layout.pack_tokens) if as_tree else sequences
-        for piece in pieces:
-            with self._compute.autocast():
-                loss = tree_loss(self._model, piece, weight) if as_tree else weight * reference_loss(self._model, piece)
-            yield loss, len(piece)
 
-    def _update(self, step: int, loss: float) -> float:
-        self._scaler.unscale_(self._optimizer)
-        norm = torch.nn.utils.clip_grad_norm_(self._trained, self._settings.max_grad_norm)
-        # In fp16 an overflowing gradient is routine: the scaler skips that update and lowers its scale.
-        if not torch.tensor(loss).isfinite() or not (norm.isfinite() or self._scaler.is_enabled()):
-            raise TrainingError(
-                f"At step {step} the loss is {loss} and the gradient's norm {float(norm)}. "
-                "The weights were not updated. Lower --lr, or use --precision fp32."
-            )
-        self._scaler.step(self._optimizer)
-        self._scaler.update()
-        self._optimizer.zero_grad()
-        return float(norm) if norm.isfinite() else -1.0
+def _loss(piece: Pack | TokenSequence, weight: float, model: PreTrainedModel) -> Tensor:
+    return tree_loss(model, piece, weight) if isinstance(piece, Pack) else weight * reference_loss(model, piece)

@@ -20,6 +20,7 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
+from ..bundled import cache_folder
 from ..console import say
 from ..errors import UserError
 from .conversation import BadRow, Conversation, Message, is_answer
@@ -69,7 +70,7 @@ class FileIndex:
             self._folder = self._cached(options) if path.stat().st_size >= CACHED_FROM_BYTES else self._private(options)
         except OSError as error:
             raise UserError(
-                f"Cannot index {path}: {error.strerror} ({error.filename or cache_folder()}). "
+                f"Cannot index {path}: {error.strerror} ({error.filename or cache_folder('indexes')}). "
                 "Check permissions and free space; ZEN_TRAINER_CACHE moves the cache."
             ) from error
         summary = json.loads((self._folder / "summary.json").read_text())
@@ -96,7 +97,7 @@ class FileIndex:
     def _cached(self, options: ReadOptions) -> Path:
         code = b"".join(source.read_bytes() for source in sorted(Path(__file__).parent.glob("*.py")))
         key = xxhash.xxh3_128_hexdigest(code + json.dumps([self.fingerprint, asdict(options)]).encode())
-        home = cache_folder() / xxhash.xxh3_64_hexdigest(os.fsencode(self.path.absolute()))
+        home = cache_folder("indexes") / xxhash.xxh3_64_hexdigest(os.fsencode(self.path.absolute()))
         if not (home / key).exists():
             say(f"Reading {self.path}. Later runs reuse its index, in {home}.")
             home.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -110,11 +111,6 @@ class FileIndex:
                 if older.name != key:
                     shutil.rmtree(older)
         return home / key
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "zen-trainer"
-    return Path(os.environ.get("ZEN_TRAINER_CACHE") or default) / "indexes"
 
 
 def place(path: Path, line: int) -> str:

@@ -37,7 +37,7 @@ class Labeller:
 
     @classmethod
     def for_run(cls, settings: Settings, config: PretrainedConfig) -> Labeller:
-        tokenizer = hub.load_tokenizer(settings.base_model, settings.trust_remote_code)
+        tokenizer = hub.load_tokenizer(settings.base_model, config, settings.trust_remote_code)
         if settings.chat_template:
             tokenizer.chat_template = read_template(settings.chat_template)
         stop_ids = hub.load_stop_ids(settings.base_model, config)

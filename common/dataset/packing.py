@@ -3,6 +3,7 @@
 A tree is laid out depth first. Token q may attend to token k exactly when k <= q < subtree_ends[k].
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,13 +28,38 @@ class Pack:
         return len(self.input_ids)
 
 
+# What a rank computes while it has nothing to train, so that it takes part in every gather.
+EMPTY_PACK = Pack(*(np.array(values, dtype=np.int64) for values in ([0], [0], [1], [], [])))
+EMPTY_SEQUENCE = TokenSequence.of([0, 0], [False, False])
+
+
+def deal(sequences: Sequence[TokenSequence], hands: int) -> list[list[TokenSequence]]:
+    """Shares of about equal work. Sequences with a common beginning stay together as far as that allows."""
+    ordered = _depth_first(sequences)
+    inputs = [_inputs(sequence) for sequence in ordered]
+    added = [len(ids) - (number and _shared_length(inputs[number - 1], ids)) for number, ids in enumerate(inputs)]
+
+    def cut(limit: int) -> list[list[TokenSequence]]:
+        shares: list[list[TokenSequence]] = []
+        load = limit + 1
+        for sequence, ids, new_tokens in zip(ordered, inputs, added, strict=True):
+            load += new_tokens
+            if load > limit:
+                shares.append([])
+                load = len(ids)
+            shares[-1].append(sequence)
+        return shares
+
+    limits = range(max(map(len, inputs), default=0), sum(added) + 1)
+    shares = cut(limits[bisect_left(limits, True, key=lambda limit: len(cut(limit)) <= hands)])
+    return shares + [[] for _ in range(hands - len(shares))]
+
+
 def pack_sequences(sequences: Sequence[TokenSequence], max_tokens: int) -> list[Pack]:
     """Trees of at most `max_tokens` each; a longer sequence gets one to itself."""
-    # Sorted, each sequence shares the most with the one before it, and the order is the tree's depth-first order.
-    ordered = sorted((s for s in sequences if s.trained.any()), key=lambda s: _inputs(s).astype(">u4").tobytes())
     groups: list[list[tuple[TokenSequence, int]]] = []
     size = 0
-    for sequence in ordered:
+    for sequence in _depth_first(sequences):
         inputs = _inputs(sequence)
         shared = _shared_length(_inputs(groups[-1][-1][0]), inputs) if groups else 0
         if not groups or (shared < len(inputs) and size + len(inputs) - shared > max_tokens):
@@ -42,6 +68,11 @@ def pack_sequences(sequences: Sequence[TokenSequence], max_tokens: int) -> list[
         groups[-1].append((sequence, shared))
         size += len(inputs) - shared
     return [_build_tree(group) for group in groups]
+
+
+def _depth_first(sequences: Sequence[TokenSequence]) -> list[TokenSequence]:
+    """Sorted, each sequence shares the most with the one before it, and the order is that of their tree."""
+    return sorted((s for s in sequences if s.trained.any()), key=lambda s: _inputs(s).astype(">u4").tobytes())
 
 
 def _inputs(sequence: TokenSequence) -> NDArray[np.int32]:

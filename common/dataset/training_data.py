@@ -127,6 +127,12 @@ class TrainingData:
         return max(len(sequence) for example in examples for sequence in example.sequences)
 
     @property
+    def mean_tokens(self) -> float:
+        """Of a conversation, over those tokenized before training."""
+        examples = [example for example in (*self._surveyed.values(), *self._added["train"]) if example.sequences]
+        return sum(len(sequence) for example in examples for sequence in example.sequences) / len(examples)
+
+    @property
     def tally(self) -> Tally:
         return sum(self._tallies.values(), Tally())
 

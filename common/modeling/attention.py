@@ -15,11 +15,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
 from ..dataset.packing import Pack
+from ..planner.memory import QUERIES_PER_BLOCK
 
 TREE_ATTENTION = "zen_tree"
-# A CPU gains from small blocks, which waste little on masked pairs. A GPU needs larger ones to stay busy.
-_QUERIES_PER_BLOCK = {"cpu": 128}
-_QUERIES_PER_GPU_BLOCK = 1024
 _UNHANDLED = {"softcap": "soft-capped attention", "s_aux": "attention sinks", "position_bias": "a position bias"}
 
 
@@ -37,14 +35,22 @@ class Tree:
     """A pack's layout on the device."""
 
     def __init__(self, pack: Pack, device: torch.device) -> None:
+        self._pack, self._copies = pack, dict[torch.device, Tree]()
         self.positions = torch.as_tensor(pack.positions, device=device)
         self._subtree_ends = torch.as_tensor(pack.subtree_ends, device=device)
         self.blocks = []
-        size = _QUERIES_PER_BLOCK.get(device.type, _QUERIES_PER_GPU_BLOCK)
+        size = QUERIES_PER_BLOCK[device.type]
         for start in range(0, len(pack), size):
             stop = min(start + size, len(pack))
             keys = np.flatnonzero(pack.subtree_ends[:stop] > start)
             self.blocks.append(Block(slice(start, stop), torch.as_tensor(keys, device=device)))
+
+    def to(self, device: torch.device) -> "Tree":
+        if device == self.positions.device:
+            return self
+        if device not in self._copies:
+            self._copies[device] = Tree(self._pack, device)
+        return self._copies[device]
 
     def mask(self, block: Block, window: int | None) -> Tensor:
         """Made when needed: kept for every block, masks would grow with the square of the length."""
@@ -120,7 +126,7 @@ def _tree_attention(
         raise TreeUnsupported("it applies a sliding window through its mask alone")
     # Under autocast, rotary embeddings can leave q and k in fp32 while v is in half precision.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    return _TreeAttention.apply(query, key, value, options["tree"], scaling, window), None
+    return _TreeAttention.apply(query, key, value, options["tree"].to(query.device), scaling, window), None
 
 
 def _has_sliding_window(module: Any) -> bool:
@@ -136,9 +142,9 @@ AttentionInterface.register(TREE_ATTENTION, _tree_attention)
 @contextmanager
 def tree_attention(model: PreTrainedModel) -> Iterator[None]:
     """Must cover the backward pass too, in which checkpointed layers run again."""
-    stock = model.config._attn_implementation
-    model.config._attn_implementation = TREE_ATTENTION
+    config = model.get_decoder().config
+    stock, config._attn_implementation = config._attn_implementation, TREE_ATTENTION
     try:
         yield
     finally:
-        model.config._attn_implementation = stock
+        config._attn_implementation = stock

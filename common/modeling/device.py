@@ -1,4 +1,4 @@
-"""Chooses the device and the precision."""
+"""A device, and the precision of the arithmetic on it."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ import torch
 
 from ..config import Precision
 from ..errors import UserError
-from ..hardware import free_host_memory
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -25,28 +24,21 @@ class Compute:
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "fp32":
             return torch.autocast(self.device.type, enabled=False)
-        return torch.autocast(self.device.type, self.dtype)
-
-    def free_memory(self) -> int:
-        if self.device.type == "cuda":
-            return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        if self.device.type == "mps":
-            return min(free_host_memory(), torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
-        return free_host_memory()
+        # The cache would keep a copy of every trained weight until the pass ends, whatever was sharded.
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
 
-def choose_compute(asked: Precision | None, parameter_count: int) -> Compute:
-    if torch.cuda.is_available():
-        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        if asked == "bf16" and not has_bf16:
-            raise UserError("This GPU has no bf16 arithmetic. Use --precision fp16, or leave the choice open.")
-        return Compute(torch.device("cuda", 0), asked or ("bf16" if has_bf16 else "fp16"))
-    if torch.backends.mps.is_available():
-        has_bf16 = torch.backends.mps.is_macos_or_newer(14, 0)
-        return Compute(torch.device("mps"), asked or ("bf16" if has_bf16 else "fp32"))
-    if asked == "fp16":
-        raise UserError("fp16 needs a GPU, and this machine has none. Use --precision bf16 or fp32.")
-    # fp32 is exact, and bf16 is over ten times slower on a CPU that lacks its instructions.
-    has_bf16 = any(present for name, present in torch.cpu.get_capabilities().items() if "bf16" in name)
-    is_large = parameter_count > 10**9
-    return Compute(torch.device("cpu"), asked or ("bf16" if has_bf16 and is_large else "fp32"))
+def input_device(model: Any) -> torch.device:
+    """The embedding's. transformers' `model.device` is that of any first parameter."""
+    return next(model.get_input_embeddings().parameters()).device
+
+
+def open_device(kind: str, index: int = 0) -> torch.device:
+    if kind == "cuda" and index >= torch.cuda.device_count():
+        raise UserError(
+            f"nvidia-smi lists GPU {index}, and torch {torch.__version__} cannot use it. Check the driver and that "
+            "torch is a CUDA build. To train on the CPU, set CUDA_VISIBLE_DEVICES to nothing."
+        )
+    if kind == "mps" and not torch.backends.mps.is_available():
+        raise UserError("torch cannot use this Mac's GPU. Use a native arm64 Python, on a macOS that torch supports.")
+    return torch.device("cuda", index) if kind == "cuda" else torch.device(kind)

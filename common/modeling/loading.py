@@ -1,88 +1,123 @@
-"""Loads a base model's weights, quantized if asked, and refuses a checkpoint that does not fill the model."""
+"""Streams a checkpoint into a model, tensor by tensor, and hands each finished part to the engine to shard."""
 
-import logging
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import torch
-from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PretrainedConfig, PreTrainedModel
+from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
-from .. import hub
 from ..config import Settings
 from ..console import warn
-from ..errors import UserError, first_line
-from .device import Compute
-
-# On some CPUs bitsandbytes warns, on import, that an inference kernel is missing. Training never uses that kernel.
-logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit_forward" not in str(record.msg))
-
-
-def build_skeleton(config: PretrainedConfig, settings: Settings) -> PreTrainedModel:
-    """The model without weights, to count and to check before any download."""
-    if getattr(config, "quantization_config", None):
-        raise UserError(
-            f"{settings.base_model} is stored quantized, which this version cannot train. "
-            "Give --base-model a bf16 checkpoint; --quantization then quantizes it."
-        )
-    try:
-        with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
-    except ValueError as error:
-        if "trust_remote_code" in str(error):
-            with hub.explained(settings.base_model, "model class"):
-                raise
-        raise UserError(
-            f"This version cannot train {settings.base_model} (model type {config.model_type!r}): {first_line(error)} "
-            "Give --base-model a causal language model."
-        ) from error
+from .checkpoint import Checkpoint
+from .experts import ExpertGroup, GroupedExperts
+from .quantization import CODECS, Codec, QuantizedLinear
+from .skeleton import build_skeleton, decoder_layers, fused_experts, projections, shape_of, tower_paths
+from .weight_files import WeightFiles
 
 
-def load_model(settings: Settings, compute: Compute) -> PreTrainedModel:
-    try:
-        with hub.explained(settings.base_model, "weights"):
-            model, report = AutoModelForCausalLM.from_pretrained(
-                settings.base_model,
-                # Trained weights stay in fp32, where small updates are not rounded away.
-                dtype=compute.dtype if settings.use_lora else torch.float32,
-                device_map={"": compute.device},
-                quantization_config=_quantization(settings.quantization, compute.dtype),
-                trust_remote_code=settings.trust_remote_code,
-                ignore_mismatched_sizes=True,  # they are refused below, by name
-                output_loading_info=True,
-            )
-    except SafetensorError as error:
-        raise UserError(f"The weights of {settings.base_model} are damaged ({error}). Fetch them again.") from error
-    if unfilled := sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]):
-        raise UserError(
-            f"{settings.base_model} lacks {len(unfilled)} of the weights that its config describes, such as "
-            f"{unfilled[0]}, and they would be random. Check that the checkpoint is whole."
-        )
-    if unused := sorted(report["unexpected_keys"]):
-        warn(f"The model does not use {len(unused)} of the checkpoint's tensors, such as {unused[0]}.")
-    if settings.quantization != "none":
-        _settle_quantized_layers(model)
-    return model
+class Placement(Protocol):
+    def device_of(self, layer: int | None) -> torch.device:
+        """Of a decoder layer, or of what lies outside the layers."""
+
+    def shard(self, part: nn.Module) -> None:
+        """Called once `part` is whole, and for a layer after the groups of experts inside it."""
 
 
-def _quantization(kind: str, dtype: torch.dtype) -> Any:
-    if kind == "4bit":
-        return BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-        )
-    if kind == "8bit":
-        # With an outlier threshold, a row's result would depend on its neighbours in the pack.
-        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
-    return None
+class Loader:
+    """`load_ends` comes first, then any adapter, which may depend on the embeddings, then `load_layers`."""
 
+    def __init__(self, settings: Settings, config: PretrainedConfig, dtype: torch.dtype, placement: Placement) -> None:
+        self._settings, self._placement = settings, placement
+        # Trained weights stay in fp32, where small updates are not rounded away.
+        self._dtype = dtype if settings.use_lora else torch.float32
+        self.model: PreTrainedModel = build_skeleton(config, self._dtype, settings.trust_remote_code)
+        files = WeightFiles(settings.base_model, getattr(config, "fp8_block", None))
+        self._checkpoint = Checkpoint(files, self.model)
+        self._stored = set(self.model.state_dict())
+        self._transposed: set[nn.Module] = set()
+        self._loaded: dict[Tensor, nn.Parameter] = {}
+        self._in_fp32 = tuple(self.model._keep_in_fp32_modules_strict or ())
+        if dtype == torch.float16:
+            self._in_fp32 += tuple(self.model._keep_in_fp32_modules or ())
 
-def _settle_quantized_layers(model: PreTrainedModel) -> None:
-    for module in model.modules():
-        # On AVX512-BF16 CPUs, evaluation would repack 4-bit weights into a form that has no backward pass.
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
-    # This one repeats for every matrix product.
-    logging.getLogger("bitsandbytes.autograd._functions").addFilter(
-        lambda record: "will be cast" not in str(record.msg)
-    )
-    if fused := sum(p.numel() for p in model.parameters() if p.ndim == 3):
-        warn(f"bitsandbytes does not quantize fused experts, so {fused:,} weights stay in floating point.")
+        for path in tower_paths(self.model):
+            self.model.get_submodule(path).requires_grad_(False)
+            if settings.use_lora:
+                self.model.set_submodule(path, nn.Identity())
+        if settings.use_lora:
+            self._replace_frozen_layers()
+        # An adapter will move modules to other paths. The checkpoint knows them by these.
+        self._unloaded = {module: path for path, module in self.model.named_modules()}
+
+    def load_ends(self) -> None:
+        """Everything outside the decoder's layers."""
+        inside = set(decoder_layers(self.model).modules())
+        for module in self.model.modules():
+            if module not in inside:
+                self._load(module, self._placement.device_of(None))
+
+    def load_layers(self, first_value: Callable[[str, torch.Size], Tensor] | None = None) -> None:
+        """`first_value` gives the adapter's weights, which no checkpoint of the base holds."""
+        embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        if set(embedding.parameters()).isdisjoint(head.parameters()):
+            self._placement.shard(embedding)
+            self._placement.shard(head)
+        self._loaded.clear()  # or the whole tables would outlive their sharding
+        paths = {module: path for path, module in self.model.named_modules()}
+        for number, layer in enumerate(decoder_layers(self.model)):
+            device = self._placement.device_of(number)
+            for module in layer.modules():
+                self._load(module, device)
+                if isinstance(module, ExpertGroup):
+                    self._placement.shard(module)
+                for name, parameter in list(module.named_parameters(recurse=False)):
+                    if parameter.is_meta and first_value:
+                        value = first_value(f"{paths[module]}.{name}", parameter.shape)
+                        setattr(module, name, nn.Parameter(value.to(device)))
+            self._loaded.clear()
+            self._placement.shard(layer)
+
+    def _replace_frozen_layers(self) -> None:
+        def make_codec(shape: tuple[int, ...]) -> Codec:
+            return CODECS[self._settings.quantization](shape, self._dtype)
+
+        for path, fused in fused_experts(self.model).items():
+            self.model.set_submodule(path, GroupedExperts(fused, make_codec))
+        if self._settings.quantization != "none":
+            for path, layer in projections(self.model).items():
+                if type(layer) in (nn.Linear, Conv1D):
+                    quantized = QuantizedLinear(make_codec(shape_of(layer)[::-1]), layer.bias)
+                    self.model.set_submodule(path, quantized)
+                    self._transposed.update([quantized] * isinstance(layer, Conv1D))
+            if unusual := sum(p.numel() for name, p in self.model.named_parameters() if ".experts." in name):
+                warn(f"This model's experts have an unusual layout, so {unusual:,} weights stay in floating point.")
+        self.model.requires_grad_(False)
+
+    def _load(self, module: Any, device: torch.device) -> None:
+        if (path := self._unloaded.pop(module, None)) is None:
+            return
+        prefix = f"{path}." if path else ""
+        for name, empty in list(module.named_parameters(recurse=False)):
+            if empty not in self._loaded:
+                if name == "weight" and isinstance(module, QuantizedLinear | ExpertGroup):
+                    value = module.codec.pack(self._bands(module, path, device))
+                else:
+                    dtype = torch.float32 if any(part in prefix + name for part in self._in_fp32) else empty.dtype
+                    value = self._checkpoint.tensor(prefix + name, device).to(dtype).contiguous()
+                self._loaded[empty] = nn.Parameter(value, empty.requires_grad)
+            setattr(module, name, self._loaded.pop(empty) if isinstance(module, ExpertGroup) else self._loaded[empty])
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            if prefix + name in self._stored:
+                dtype = torch.float32 if any(part in prefix + name for part in self._in_fp32) else buffer.dtype
+                buffer = self._checkpoint.tensor(prefix + name, device).to(dtype)
+            module._buffers[name] = buffer.to(device)
+
+    def _bands(self, module: QuantizedLinear | ExpertGroup, path: str, device: torch.device) -> Iterator[Tensor]:
+        if isinstance(module, ExpertGroup):
+            fused = path.rpartition(".groups.")[0]
+            yield from (self._checkpoint.expert(fused, number, device) for number in module.numbers)
+        else:
+            weight = self._checkpoint.tensor(f"{path}.weight", device)
+            yield weight.T.contiguous() if module in self._transposed else weight

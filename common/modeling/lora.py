@@ -1,58 +1,120 @@
-"""Finds the layers to adapt from the architecture, and adds the adapter."""
+"""Adds the adapter, gives it its first values, and writes it as plain PEFT reads it on the stock model."""
 
-import re
-from collections.abc import Sequence
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
+import numpy as np
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
-from torch import nn
+from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ..config import Settings
 from ..errors import UserError
+from ..planner.architecture import select_targets
+from .experts import ExpertAdapter, GroupedExperts
+from .skeleton import projections
 
-_MLP = re.compile(r"mlp|feed_forward|ffn|moe|expert|\bfc\d")
-_ROUTED = re.compile(r"\.(gate|router|shared_expert_gate)$|\.router\.|\.experts\.")
-
-
-def find_targets(model: PreTrainedModel, wanted: Sequence[str]) -> list[str]:
-    """Full module paths. Short names would also match fused experts, which PEFT then adapts."""
-    head = model.get_output_embeddings()
-    paths = [
-        path
-        for path, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not head and not _ROUTED.search(path)
-    ]
-    groups = {"mlp": [path for path in paths if _MLP.search(path)]}
-    groups["attention"] = [path for path in paths if not _MLP.search(path)]
-    groups["all-linear"] = paths
-    found: set[str] = set()
-    for target in wanted:
-        matches = groups.get(target, [path for path in paths if f".{path}".endswith(f".{target}")])
-        is_absent_half = {"attention", "mlp"} <= set(wanted) and target in groups and paths
-        if not matches and not is_absent_half:
-            names = dict.fromkeys(path.rpartition(".")[2] for path in paths)
-            raise UserError(
-                f"The LoRA target {target!r} matches no layer. Choose from: attention, mlp, {', '.join(names)}."
-            )
-        found.update(matches)
-    return [path for path in paths if path in found]
+WEIGHTS_FILE = "adapter_model.safetensors"
+# PEFT wraps the experts once for each fused tensor, the first innermost.
+_EXPERT_KEYS = {".gate_up_proj.adapter.": ".base_layer.", ".down_proj.adapter.": "."}
 
 
-def add_adapter(model: PreTrainedModel, settings: Settings, trained_token_ids: Sequence[int] = ()) -> PeftModel:
-    targets = find_targets(model, settings.lora_targets)
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
-        lora_dropout=settings.lora_dropout,
-        target_modules=targets,
-        fan_in_fan_out=isinstance(model.get_submodule(targets[0]), Conv1D),
-        trainable_token_indices=_token_rows(model, list(trained_token_ids)),
-    )
-    torch.manual_seed(settings.seed)
-    return get_peft_model(model, config)
+class Adapter:
+    """Making one changes `model` in place."""
+
+    def __init__(
+        self, model: PreTrainedModel, settings: Settings, token_ids: Sequence[int] = (), start: Path | None = None
+    ) -> None:
+        """`start` is a saved adapter to go on from."""
+        self._settings, self._start = settings, load_file(start / WEIGHTS_FILE) if start else None
+        linear = projections(model)
+        routed = {path: module for path, module in model.named_modules() if isinstance(module, GroupedExperts)}
+        targets = select_targets(settings.lora_targets, list(linear), list(routed))
+        self._linear = [path for path in targets if path in linear]
+        self._routed = [path for path in targets if path in routed]
+        self._is_conv1d = any(isinstance(module, Conv1D) for module in linear.values())
+        self._token_rows = _token_rows(model, list(token_ids))
+        if self._token_rows and not self._linear:
+            raise UserError("Control tokens cannot be trained with experts alone. Add --lora-targets attention.")
+
+        self.peft_model = get_peft_model(model, self._config()) if self._linear else None
+        for path in self._routed:
+            for projection in (routed[path].gate_up_proj, routed[path].down_proj):
+                rank, dropout = settings.lora_rank, settings.lora_dropout
+                projection.adapter = ExpertAdapter(
+                    projection.experts, projection.shape, rank, settings.alpha / rank, dropout
+                )
+        for module in model.modules():
+            if isinstance(module, LoraLayer):
+                module.cast_input_dtype_enabled = False  # autocast does it, without a copy in fp32
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and not parameter.is_meta and (self._start or ".lora_" in name):
+                parameter.data = self.first_value(name, parameter.shape).to(parameter.device)
+
+    def first_value(self, name: str, shape: torch.Size) -> Tensor:
+        """PEFT's distribution, drawn from the seed and the name alone, so that it is the same under any sharding."""
+        if self._start is not None:
+            return _from_saved(name, self._start[_saved_key(name)], shape)
+        if ".lora_B" in name:
+            return torch.zeros(shape)
+        draw = np.random.default_rng([self._settings.seed, zlib.crc32(name.encode())])
+        bound = 1 / math.sqrt(shape[-1])
+        return torch.from_numpy(draw.uniform(-bound, bound, shape).astype(np.float32))
+
+    def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        tensors = {_saved_key(name): _as_saved(name, tensor).contiguous() for name, tensor in weights.items()}
+        save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+        # A new config, since PEFT shortens its targets to names that would match towers on the stock model.
+        config = self._config()
+        config.inference_mode, config.base_model_name_or_path = True, self._settings.base_model
+        if self._routed:
+            config.target_parameters = [
+                f"{path}.{end}" for path in self._routed for end in ("gate_up_proj", "down_proj")
+            ]
+            config.lora_dropout = 0.0  # PEFT refuses any other on fused experts
+        config.save_pretrained(folder)
+
+    def _config(self) -> LoraConfig:
+        return LoraConfig(
+            task_type="CAUSAL_LM",
+            r=self._settings.lora_rank,
+            lora_alpha=self._settings.alpha,
+            lora_dropout=self._settings.lora_dropout,
+            target_modules=list(self._linear),
+            fan_in_fan_out=self._is_conv1d,
+            trainable_token_indices=self._token_rows,
+        )
+
+
+def _saved_key(name: str) -> str:
+    for ours, theirs in _EXPERT_KEYS.items():
+        if ours in name:
+            return f"base_model.model.{name.replace(ours, theirs)}.weight"
+    return f"base_model.model.{name.replace('.default', '')}"
+
+
+def _as_saved(name: str, tensor: Tensor) -> Tensor:
+    """PEFT holds experts' factors as (expert and rank, input) and (output, rank and expert)."""
+    if tensor.ndim < 3:
+        return tensor
+    return tensor.flatten(0, 1) if name.endswith("lora_A") else tensor.permute(1, 2, 0).flatten(1)
+
+
+def _from_saved(name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
+    if len(shape) < 3 or name.endswith("lora_A"):
+        return tensor.view(shape).clone()
+    return tensor.view(shape[1], shape[2], shape[0]).permute(2, 0, 1).contiguous()
+
+
+def saved_token_ids(folder: Path) -> list[int]:
+    rows = LoraConfig.from_pretrained(str(folder)).trainable_token_indices or []
+    return next(iter(rows.values())) if isinstance(rows, dict) else rows
 
 
 def _token_rows(model: PreTrainedModel, token_ids: list[int]) -> dict[str, list[int]] | list[int] | None:

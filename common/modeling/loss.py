@@ -1,6 +1,7 @@
 """The summed cross-entropy of trained tokens: the plain reference, and the fast path that must equal it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,25 +12,25 @@ from transformers import PreTrainedModel
 
 from ..dataset.conversation import IGNORED_LABEL, TokenSequence
 from ..dataset.packing import Indices, Pack
+from ..planner.memory import HEAD_ROWS
 from .attention import Tree
+from .device import input_device
 
-# Enough rows for the head's matrix product to run at full speed.
-_NODES_PER_CHUNK = {"cpu": 128}
-_NODES_PER_GPU_CHUNK = 1024
+Chunks = Iterator[tuple[slice, Tensor, Tensor]]
 
 
 def reference_loss(model: PreTrainedModel, sequence: TokenSequence) -> Tensor:
     """One sequence through the stock model."""
-    input_ids = torch.as_tensor(sequence.input_ids, dtype=torch.long, device=model.device)
-    labels = torch.as_tensor(sequence.labels, dtype=torch.long, device=model.device)
+    input_ids = torch.as_tensor(sequence.input_ids, dtype=torch.long, device=input_device(model))
+    labels = torch.as_tensor(sequence.labels, dtype=torch.long, device=input_ids.device)
     logits = model(input_ids=input_ids[None], use_cache=False).logits[0]
     return cross_entropy(logits[:-1].float(), labels[1:], ignore_index=IGNORED_LABEL, reduction="sum")
 
 
 def tree_hidden_states(model: PreTrainedModel, pack: Pack) -> Tensor:
     """The decoder's output for each node. Call it inside `tree_attention`."""
-    tree = Tree(pack, model.device)
-    input_ids = torch.as_tensor(pack.input_ids, device=model.device)
+    tree = Tree(pack, input_device(model))
+    input_ids = torch.as_tensor(pack.input_ids, device=tree.positions.device)
     output = model.get_decoder()(
         input_ids=input_ids[None], position_ids=tree.positions[None], use_cache=False, tree=tree
     )
@@ -39,22 +40,28 @@ def tree_hidden_states(model: PreTrainedModel, pack: Pack) -> Tensor:
 def tree_loss(model: PreTrainedModel, pack: Pack, weight: float = 1.0) -> Tensor:
     """`weight` times the pack's loss. It scales the head's gradients where they are made, which fp16 needs."""
     nodes, label_rows = np.unique(pack.label_nodes, return_inverse=True)
-    hidden = tree_hidden_states(model, pack)[torch.as_tensor(nodes, device=model.device)]
+    hidden = tree_hidden_states(model, pack)[torch.as_tensor(nodes, device=input_device(model))]
     head = model.get_output_embeddings()
-    chunks = _chunks(label_rows, pack.label_targets, nodes_per_chunk(model.device), model.device)
-    if not torch.is_grad_enabled():
-        losses = [_cross_entropy(head(hidden[span]), rows, targets, weight)[0] for span, rows, targets in chunks]
-        return torch.stack(losses).sum()
-    return _ChunkedHead.apply(hidden, head, chunks, weight, *(p for p in head.parameters() if p.requires_grad))
+    chunks = _chunks(label_rows, pack.label_targets, HEAD_ROWS[hidden.device.type], hidden.device)
+    # All chunks run inside one call of the head, so a sharded head is gathered once, however many labels a rank has.
+    head.forward = partial(_head_loss, head, chunks, weight)
+    try:
+        return head(hidden)
+    finally:
+        del head.forward
 
 
-def nodes_per_chunk(device: torch.device) -> int:
-    return _NODES_PER_CHUNK.get(device.type, _NODES_PER_GPU_CHUNK)
+def _head_loss(head: nn.Module, chunks: Chunks, weight: float, hidden: Tensor) -> Tensor:
+    logits_of = partial(type(head).forward, head)
+    if torch.is_grad_enabled():
+        return _ChunkedHead.apply(hidden, logits_of, chunks, weight, *(p for p in head.parameters() if p.requires_grad))
+    losses = (_cross_entropy(logits_of(hidden[span]), rows, targets, weight)[0] for span, rows, targets in chunks)
+    return sum(losses, torch.zeros((), device=hidden.device))
 
 
-def _chunks(rows: Indices, targets: Indices, size: int, device: torch.device) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _chunks(rows: Indices, targets: Indices, size: int, device: torch.device) -> Chunks:
     """Each span of labelled nodes, with its labels as (row within the span, target)."""
-    for start in range(0, int(rows[-1]) + 1, size):
+    for start in range(0, int(rows.max(initial=-1)) + 1, size):
         first, last = np.searchsorted(rows, [start, start + size])
         labels = (rows[first:last] - start, targets[first:last])
         yield (
@@ -83,8 +90,8 @@ class _ChunkedHead(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        head: nn.Module,
-        chunks: Iterator[tuple[slice, Tensor, Tensor]],
+        head: Callable[[Tensor], Tensor],
+        chunks: Chunks,
         weight: float,
         *parameters: Tensor,
     ) -> Tensor:

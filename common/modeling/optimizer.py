@@ -1,20 +1,22 @@
-"""Optimizers and schedules, under the names that transformers' Trainer gives them."""
+"""Optimizers, under the names that transformers' Trainer gives them."""
+
+from collections.abc import Iterable
 
 import torch
-from torch import nn
-from transformers import Adafactor, get_scheduler
+from torch import Tensor
+from transformers import Adafactor
 
 from ..config import Settings
 
 
-def make_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimizer:
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+def make_optimizer(tensors: Iterable[tuple[Tensor, bool]], name: str, settings: Settings) -> torch.optim.Optimizer:
+    """Each tensor comes with whether it is a matrix, which its shard no longer shows. Only matrices decay."""
+    tensors = list(tensors)
     groups = [
-        {"params": [p for p in trained if p.ndim > 1], "weight_decay": settings.weight_decay},
-        {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+        {"params": members, "weight_decay": settings.weight_decay * decays}
+        for decays in (True, False)
+        if (members := [tensor for tensor, is_matrix in tensors if is_matrix == decays])
     ]
-    groups = [group for group in groups if group["params"]]
-    name = str(settings.optim)
     if "bit" in name:
         from bitsandbytes.optim import AdamW8bit, PagedAdamW8bit, PagedAdamW32bit
 
@@ -25,14 +27,3 @@ def make_optimizer(model: nn.Module, settings: Settings) -> torch.optim.Optimize
     if name == "sgd":
         return torch.optim.SGD(groups, lr=settings.lr)
     return torch.optim.AdamW(groups, lr=settings.lr, fused=name == "adamw_torch_fused" or None)
-
-
-def make_schedule(
-    optimizer: torch.optim.Optimizer, settings: Settings, total_steps: int
-) -> torch.optim.lr_scheduler.LRScheduler:
-    """transformers' schedules, without their first step at a rate of zero, which a short run cannot spare."""
-    name = "constant_with_warmup" if settings.schedule == "constant" else settings.schedule
-    warmup = min(max(int(settings.warmup_ratio * total_steps + 0.999), 1), total_steps)
-    schedule = get_scheduler(name, optimizer, num_warmup_steps=warmup, num_training_steps=total_steps + 1)
-    shape = schedule.lr_lambdas[0]
-    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: shape(done + 1))

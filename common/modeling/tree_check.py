@@ -49,7 +49,7 @@ def _ruled_out_by_trial(model: PreTrainedModel, compute: Compute) -> str | None:
     stem, *branches = draw.integers(model.config.get_text_config().vocab_size, size=(3, 6)).tolist()
     sequences = [TokenSequence.of(stem + branch, [False] + [True] * 11) for branch in sorted(branches)]
     (pack,) = pack_sequences(sequences, max_tokens=64)
-    last = torch.as_tensor(sequences[1].input_ids[None, :-1], dtype=torch.long, device=model.device)
+    last = torch.as_tensor(sequences[1].input_ids[None, :-1], dtype=torch.long, device=compute.device)
     was_training = model.training
     try:
         with compute.autocast():
@@ -65,7 +65,6 @@ def _ruled_out_by_trial(model: PreTrainedModel, compute: Compute) -> str | None:
         model.train(was_training)
 
     difference = float((packed - alone).norm() / alone.norm())
-    rounds = compute.precision != "fp32" or getattr(model, "is_loaded_in_8bit", False)
-    if not difference <= (_ROUNDED_TOLERANCE if rounds else _EXACT_TOLERANCE):
+    if not difference <= (_EXACT_TOLERANCE if compute.precision == "fp32" else _ROUNDED_TOLERANCE):
         return f"on a trial tree its logits differed from the reference by {difference:.1%}"
     return None

@@ -1,0 +1,87 @@
+"""DeepSpeed's ZeRO-2 and ZeRO-3.
+
+DeepSpeed is told that the model is fp32, and autocast does the rest. In its bf16 mode it would round the adapter.
+"""
+
+import logging
+import os
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from ..errors import UserError, first_line
+from ..modeling.optimizer import make_optimizer
+from ..planner.plan import Plan
+from ..planner.zero_config import zero_config
+from ..ranks import Ranks
+from .local import Engine, Job
+
+
+class Zero(Engine):
+    def __init__(self, plan: Plan, ranks: Ranks) -> None:
+        super().__init__(plan, ranks)
+        self._deepspeed = _import_deepspeed(self.compute.device.type)
+        self._config = zero_config(plan)
+        self._is_stage_3 = plan.layout.sharding == "zero3"
+        self._first_sharded: Any = None
+        try:
+            self._deepspeed.runtime.config.DeepSpeedConfig(self._config)
+        except (ValueError, AssertionError, TypeError) as error:
+            cause = " ".join(line.strip() for line in str(error).splitlines()[:3]) or first_line(error)
+            raise UserError(f"DeepSpeed refuses its config: {cause}. Check --deepspeed-config.") from error
+
+    def shard(self, part: nn.Module) -> None:
+        if not self._is_stage_3:
+            return
+        if self._first_sharded is None:
+            self._deepspeed.zero.Init(module=part, config_dict_or_path=self._config)
+            self._first_sharded = next(part.parameters())
+        self._first_sharded.convert_to_zero_parameters(list(part.parameters()))
+
+    def backward(self, job: Job[Tensor], is_last: bool) -> Tensor:
+        loss = self._outermost(job)
+        self._outermost.backward(loss)
+        return loss.detach()
+
+    def update(self, rate: float, loss_scale: float) -> float:
+        self._set_rate(rate)
+        self._outermost.step()
+        return float(self._outermost.get_global_grad_norm())
+
+    def whole(self, parameter: Any) -> Tensor:
+        with self._deepspeed.zero.GatheredParameters([parameter], enabled=self._is_stage_3):
+            return parameter.detach().clone()
+
+    def optimizer_states(self) -> list[list[dict[str, Any]]]:
+        return self.ranks.to_first(self._own_state())
+
+    def _start_optimizer(self) -> None:
+        if self._is_stage_3:
+            # Each is gathered as a whole: the head once a pack, and a projection together with its adapter.
+            ends = (self.model.get_input_embeddings(), self.model.get_output_embeddings())
+            for module in (*ends, *(module for module in self.model.modules() if isinstance(module, LoraLayer))):
+                self._deepspeed.utils.set_z3_leaf_module(module, True)
+        tensors = ((p, len(getattr(p, "ds_shape", p.shape)) > 1) for p in self.trained.values())
+        self.optimizer = make_optimizer(tensors, self.plan.model.optim, self.plan.settings)
+        self._outermost, *_ = self._deepspeed.initialize(
+            model=self._root, optimizer=self.optimizer, config=self._config
+        )
+
+    def _updated_tensors(self) -> list[Tensor]:
+        zero = self._outermost.optimizer
+        return zero.fp32_partitioned_groups_flat if self._is_stage_3 else zero.single_partition_of_fp32_groups
+
+    def _own_part(self, parameter: Any) -> Tensor:
+        return getattr(parameter, "ds_tensor", parameter)
+
+
+def _import_deepspeed(device: str) -> Any:
+    os.environ.setdefault("DS_ACCELERATOR", device)
+    import deepspeed
+
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # on a CPU, it would be compiled for two minutes
+    deepspeed.init_distributed(torch.distributed.get_backend())
+    return deepspeed

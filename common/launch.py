@@ -1,0 +1,120 @@
+"""Starts this machine's ranks, and ends them all when one fails.
+
+torchrun would do that too, but it turns every failure into status 1 and a report of its own, in which a rank's one
+clear message is lost.
+"""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from .config import Settings
+from .errors import TrainingError, UserError
+from .hardware import cores
+from .ranks import RENDEZVOUS_VARIABLE
+
+_SECONDS_TO_END = 10
+
+
+def launch(settings: Settings) -> None:
+    with tempfile.TemporaryDirectory(prefix="zen-ranks-") as name:
+        folder = Path(name)
+        values = settings.model_dump(mode="json") | {"given": sorted(settings.given)}
+        (folder / "settings.json").write_text(json.dumps(values))
+        children: list[subprocess.Popen[bytes]] = []
+        try:
+            children += (_start(settings, folder, local_rank) for local_rank in range(settings.gpus))
+            while None in (statuses := [child.poll() for child in children]) and not any(statuses):
+                time.sleep(0.05)
+        finally:
+            _end(children)
+        if any(statuses):
+            raise _first_failure(folder, statuses, settings.node_rank * settings.gpus)
+
+
+def equivalent_command(settings: Settings, program: Sequence[str]) -> str:
+    """What starts the same ranks by hand."""
+    words = [sys.executable]
+    if settings.ranks > 1:
+        words += ["-m", "torch.distributed.run", f"--nproc-per-node={settings.gpus}"]
+        if settings.nnodes == 1:
+            words.append("--standalone")
+        else:
+            words += [f"--nnodes={settings.nnodes}", f"--node-rank={settings.node_rank}"]
+            words += [f"--master-addr={settings.master_addr}", f"--master-port={settings.master_port}"]
+    return shlex.join([*words, *program])
+
+
+def serve_as_rank(folder: Path, train: Callable[[Settings], object]) -> None:
+    """The life of a child. It leaves its error for the launcher to report."""
+    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    try:
+        train(Settings.model_validate_json((folder / "settings.json").read_text()))
+    except Exception as error:  # noqa: BLE001 - the launcher reports it
+        is_explained = isinstance(error, UserError | TrainingError)
+        message = str(error) if is_explained else traceback.format_exc()
+        report = {"time": time.time(), "rank": int(os.environ["RANK"]), "message": message}
+        report["is_refusal"] = isinstance(error, UserError)
+        aside = folder / f"{report['rank']}.partial"
+        aside.write_text(json.dumps(report))
+        aside.rename(aside.with_suffix(".failure"))
+        sys.stdout.flush()
+        os._exit(1)  # an orderly exit would wait for the other ranks
+
+
+def _start(settings: Settings, folder: Path, local_rank: int) -> "subprocess.Popen[bytes]":
+    variables = {
+        "RANK": settings.node_rank * settings.gpus + local_rank,
+        "LOCAL_RANK": local_rank,
+        "WORLD_SIZE": settings.ranks,
+        "LOCAL_WORLD_SIZE": settings.gpus,
+        "MASTER_ADDR": settings.master_addr or "127.0.0.1",
+        "MASTER_PORT": settings.master_port,
+        # On one machine the ranks meet in a file, so that two runs never compete for a port.
+        RENDEZVOUS_VARIABLE: (folder / "store").as_uri() if settings.nnodes == 1 else "env://",
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or max(cores() // settings.gpus, 1),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])),
+    }
+    # -P keeps a `common` of the user's own, in the working folder, from being taken for ours.
+    command = [sys.executable, "-P", "-m", f"{__package__}.cli", "--as-rank", str(folder)]
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True)
+
+
+def _end_with_launcher() -> None:
+    os.read(0, 1)  # returns when the launcher's end of the pipe closes, even if it was killed
+    os._exit(1)
+
+
+def _end(children: Sequence["subprocess.Popen[bytes]"]) -> None:
+    for child in children:
+        child.terminate()
+    for child in children:
+        try:
+            child.communicate(timeout=_SECONDS_TO_END)
+        except subprocess.TimeoutExpired:
+            child.kill()
+            child.communicate()
+
+
+def _first_failure(folder: Path, statuses: Sequence[int | None], first_rank: int) -> Exception:
+    """The cause, not the lost connections that the other ranks report after it."""
+    reports = [json.loads(path.read_text()) for path in folder.glob("*.failure")]
+    for rank, status in enumerate(statuses, first_rank):
+        if status and rank not in {report["rank"] for report in reports}:
+            ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+            hint = " The system does that when memory runs out." if status == -signal.SIGKILL else ""
+            return TrainingError(f"Rank {rank} {ending}, and the others were stopped.{hint}")
+    first = min(reports, key=lambda report: report["time"])
+    if first["is_refusal"]:
+        return UserError(first["message"])
+    return TrainingError(f"Rank {first['rank']} failed, and the others were stopped. {first['message']}")

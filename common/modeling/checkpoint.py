@@ -1,0 +1,141 @@
+"""A checkpoint's tensors under the model's names. It must fill the model exactly, or it is refused."""
+
+import re
+from collections import defaultdict
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from ..errors import UserError
+from .weight_files import WeightFiles
+
+# Buffers that older versions of transformers saved, and the parts of Qwen3-Omni that speak.
+_NEVER_LOADED = (
+    r"rotary_emb\.inv_freq$",
+    r"(^|\.)position_ids$",
+    r"\.(attn|attention)\.(masked_)?bias$",
+    r"^(talker|code2wav)\.",
+)
+
+
+class Checkpoint:
+    def __init__(self, files: WeightFiles, model: PreTrainedModel) -> None:
+        self._files, self._model, self._stored_shapes = files, model, files.shapes()
+        expected = model.state_dict(keep_vars=True)
+        self._shapes = {name: tuple(tensor.shape) for name, tensor in expected.items()}
+        # For each of the model's tensors: the stored names that make it, each with its converter's pattern.
+        self._sources: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
+        self._converted: dict[str, Tensor] = {}
+        unexpected = self._match(expected)
+        self._share_tied(expected)
+        self._check(unexpected)
+
+    def tensor(self, name: str, device: torch.device) -> Tensor:
+        stored, pattern = self._sources[name][0]
+        if pattern is None:
+            return self._files.read(stored, device)
+        if name not in self._converted:
+            self._converted = self._convert(name)
+        return self._checked(name, self._converted.pop(name), self._shapes[name]).to(device)
+
+    def expert(self, name: str, number: int, device: torch.device) -> Tensor:
+        """One matrix of a fused tensor. Where experts are stored one by one, only that one is read."""
+        if not self._is_stored_by_expert(name):
+            if name not in self._converted:
+                self._converted = {name: self.tensor(name, torch.device("cpu"))}
+            return self._converted[name][number].to(device)
+        parts = [self._files.read(stored[number], device) for stored in self._by_pattern(name)]
+        return self._checked(f"{name}[{number}]", torch.cat(parts), self._shapes[name][1:])
+
+    def _match(self, expected: dict[str, Tensor]) -> list[str]:
+        transforms = get_model_conversion_mapping(self._model)
+        renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        self._converters = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        prefix, unexpected = self._model.base_model_prefix, []
+        for stored in sorted(self._stored_shapes, key=dot_natural_key):
+            name, pattern = rename_source_key(stored, renamings, converters, prefix, expected)
+            if name not in expected and stored in expected:
+                name, pattern = stored, None
+            if name not in expected:
+                unexpected.append(stored)
+                continue
+            targets = self._converters[pattern].target_patterns if pattern else [name]
+            for target in targets:
+                self._sources[name.replace(targets[0], target)].append((stored, pattern))
+        return unexpected
+
+    def _share_tied(self, expected: dict[str, Tensor]) -> None:
+        found = {id(expected[name]): self._sources[name] for name in reversed(expected) if name in self._sources}
+        self._sources = {name: found[id(tensor)] for name, tensor in expected.items() if id(tensor) in found}
+
+    def _check(self, unexpected: list[str]) -> None:
+        base_model, config = self._files.base_model, self._model.config.get_text_config()
+        missing = [name for name in self._shapes if name not in self._sources]
+        for name, sources in self._sources.items():
+            stored, pattern = sources[0]
+            if self._is_stored_by_expert(name):
+                missing += self._missing_experts(name)
+            elif pattern is None and self._stored_shapes[stored] != self._shapes[name]:
+                raise self._misshapen(stored, self._stored_shapes[stored], self._shapes[name])
+        if missing:
+            raise UserError(
+                f"{base_model} lacks {len(missing):,} of the weights that its config describes, such as "
+                f"{missing[0]}, and they would be random. Check that the checkpoint is whole."
+            )
+        layers = getattr(config, "num_hidden_layers", 0)
+        predicting = range(layers, layers + (getattr(config, "num_nextn_predict_layers", 0) or 0))
+        ignored = [*_NEVER_LOADED, *(self._model._keys_to_ignore_on_load_unexpected or ())]
+        ignored += [rf"(^|\.)layers\.{number}\." for number in predicting]
+        if unexpected := [name for name in unexpected if not any(re.search(pattern, name) for pattern in ignored)]:
+            raise UserError(
+                f"{base_model} holds {len(unexpected):,} tensors for which its config has no place, such as "
+                f"{unexpected[0]}. Check that config.json belongs to these weights."
+            )
+
+    def _is_stored_by_expert(self, name: str) -> bool:
+        pattern = self._sources[name][0][1]
+        operations = self._converters[pattern].operations if pattern else []
+        steps = [(type(operation).__name__, getattr(operation, "dim", None)) for operation in operations]
+        return steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+
+    def _by_pattern(self, name: str) -> list[list[str]]:
+        """The stored names of each part (gate, then up), in the order of the experts."""
+        sources = self._sources[name]
+        patterns = self._converters[str(sources[0][1])].source_patterns
+        return [[stored for stored, matched in sources if matched == pattern] for pattern in patterns]
+
+    def _missing_experts(self, name: str) -> list[str]:
+        count, missing = self._shapes[name][0], []
+        for stored in self._by_pattern(name):
+            if not stored:
+                return [name]
+            before, after = re.split(r"\.\d+\.(?!.*\.\d+\.)", stored[0])  # around the last number
+            wanted = [f"{before}.{number}.{after}" for number in range(count)]
+            missing += sorted(set(wanted).difference(stored), key=dot_natural_key)
+            if len(stored) > count:
+                raise self._misshapen(name, (len(stored), *self._shapes[name][1:]), self._shapes[name])
+        return missing
+
+    def _convert(self, name: str) -> dict[str, Any]:
+        converter = deepcopy(self._converters[str(self._sources[name][0][1])])
+        for stored, pattern in self._sources[name]:
+            converter.add_tensor(name, stored, pattern, self._files.read(stored, torch.device("cpu")))
+        made = converter.convert(name, model=self._model, config=self._model.config)
+        return {target: value[0] if isinstance(value, list) else value for target, value in made.items()}
+
+    def _checked(self, name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+        if tensor.shape != shape:
+            raise self._misshapen(name, tuple(tensor.shape), shape)
+        return tensor
+
+    def _misshapen(self, name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> UserError:
+        return UserError(
+            f"In {self._files.base_model}, {name} has the shape {found}, and the config describes {wanted}. "
+            "Check that config.json belongs to these weights."
+        )

@@ -1,0 +1,103 @@
+"""Frozen routed experts, stored and dequantized in small groups, with an optional adapter for each expert.
+
+Every group is called in every pass, even with no token routed to it. So each rank gathers the same shards in the same
+order, whatever its tokens are.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from ..planner.architecture import Projection, group_size
+from .quantization import Codec
+
+MakeCodec = Callable[[tuple[int, ...]], Codec]
+
+
+class ExpertGroup(nn.Module):
+    def __init__(self, numbers: range, codec: Codec) -> None:
+        super().__init__()
+        self.numbers, self.codec = numbers, codec
+        self.weight = nn.Parameter(torch.empty(0, device="meta"), requires_grad=False)
+
+    def forward(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        return _GroupProduct.apply(rows.to(self.codec.dtype), self, counts)
+
+    def multiply(self, rows: Tensor, counts: Sequence[int], forwards: bool) -> Tensor:
+        result = rows.new_empty(len(rows), self.codec.shape[1 if forwards else 2])
+        if len(rows):
+            matrices = self.codec.unpack(self.weight)
+            for matrix, own_rows, own_result in zip(matrices, rows.split(counts), result.split(counts), strict=True):
+                if len(own_rows):
+                    torch.mm(own_rows, matrix.T if forwards else matrix, out=own_result)
+        return result
+
+
+class _GroupProduct(torch.autograd.Function):
+    """Keeps no weights: the backward pass dequantizes them again."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, group: ExpertGroup, counts: Sequence[int]) -> Tensor:
+        ctx.group, ctx.counts = group, counts
+        return group.multiply(rows, counts, forwards=True)
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.group.multiply(output_grad, ctx.counts, forwards=False), None, None
+
+
+class ExpertAdapter(nn.Module):
+    """One tensor holds all experts' factors, so an expert without tokens gets a gradient of zero, not none."""
+
+    def __init__(self, experts: int, shape: Projection, rank: int, scale: float, dropout: float) -> None:
+        super().__init__()
+        self.lora_A = nn.Parameter(torch.empty(experts, rank, shape.inputs, device="meta"))
+        self.lora_B = nn.Parameter(torch.empty(experts, shape.outputs, rank, device="meta"))
+        self.scale, self.dropout = scale, nn.Dropout(dropout)
+
+    def forward(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        each = zip(self.dropout(rows).split(counts), self.lora_A.unbind(), self.lora_B.unbind(), strict=True)
+        return torch.cat([linear(linear(own, a) * self.scale, b) for own, a, b in each if len(own)])
+
+
+class RoutedProjection(nn.Module):
+    """Takes rows sorted by expert, and how many each expert has."""
+
+    def __init__(self, fused_shape: Sequence[int], make_codec: MakeCodec) -> None:
+        super().__init__()
+        self.experts, outputs, inputs = fused_shape
+        self.shape = Projection(inputs, outputs)
+        size = group_size(self.shape)
+        spans = [range(self.experts)[start : start + size] for start in range(0, self.experts, size)]
+        self.groups: Any = nn.ModuleList(ExpertGroup(span, make_codec((len(span), outputs, inputs))) for span in spans)
+        self.adapter: ExpertAdapter | None = None
+
+    def forward(self, rows: Tensor, counts: list[int]) -> Tensor:
+        own_counts = [counts[group.numbers.start : group.numbers.stop] for group in self.groups]
+        each = zip(self.groups, rows.split([sum(own) for own in own_counts]), own_counts, strict=True)
+        result = torch.cat([group(own_rows, own) for group, own_rows, own in each])
+        return result if self.adapter is None else result + self.adapter(rows, counts)
+
+
+class GroupedExperts(nn.Module):
+    """Stands in for transformers' fused experts."""
+
+    def __init__(self, fused: Any, make_codec: MakeCodec) -> None:
+        super().__init__()
+        self.gate_up_proj = RoutedProjection(fused.gate_up_proj.shape, make_codec)
+        self.down_proj = RoutedProjection(fused.down_proj.shape, make_codec)
+        self._apply_gate = fused._apply_gate
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        chosen = top_k_index.flatten()
+        order = chosen.argsort(stable=True)
+        counts = chosen.bincount(minlength=self.down_proj.experts).tolist()
+        tokens = order // top_k_index.shape[1]
+        inner = self._apply_gate(self.gate_up_proj(hidden_states.index_select(0, tokens), counts))
+        # Weighted before the last projection, whose wider output autograd then need not keep.
+        outputs = self.down_proj(inner * top_k_weights.flatten()[order, None].to(inner.dtype), counts)
+        by_token = outputs.index_select(0, order.argsort()).view(*top_k_index.shape, -1)
+        return by_token.sum(dim=1).to(hidden_states.dtype)

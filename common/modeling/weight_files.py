@@ -1,0 +1,94 @@
+"""A checkpoint's tensors under their stored names, one at a time, with FP8 scales applied."""
+
+import json
+import math
+import pickle
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers.utils.hub import cached_file, cached_files
+
+from .. import hub
+from ..errors import UserError, first_line
+
+_SCALE = "_scale_inv"
+_FOR_FP8_ARITHMETIC = ("activation_scale", "input_scale")  # they scale activations, which stay in floating point here
+
+
+class _Stored(NamedTuple):
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+
+
+class WeightFiles:
+    def __init__(self, base_model: str, fp8_block: Sequence[int] | None) -> None:
+        self.base_model, self._block = base_model, fp8_block
+        self._stored: dict[str, _Stored] = {}
+        for path in _fetch(base_model):
+            try:
+                self._stored |= _open(path)
+            except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+                raise UserError(f"{path} is damaged ({first_line(error)}). Fetch it again.") from error
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {
+            name: stored.shape
+            for name, stored in self._stored.items()
+            if not name.endswith(_FOR_FP8_ARITHMETIC)
+            and not (name.endswith(_SCALE) and name.removesuffix(_SCALE) in self._stored)
+        }
+
+    def read(self, name: str, device: torch.device) -> Tensor:
+        tensor = self._stored[name].read()
+        is_fp8 = tensor.is_floating_point() and tensor.element_size() == 1
+        if is_fp8 != (name + _SCALE in self._stored):
+            cause = "is in FP8 and has no scale" if is_fp8 else "has an FP8 scale and is not in FP8"
+            raise UserError(f"In {self.base_model}, {name} {cause}. Check that the checkpoint is whole.")
+        if not is_fp8:
+            return tensor.to(device)
+        weight = tensor.to(device).float() if device.type == "cuda" else tensor.float().to(device)
+        return self._scaled(name, weight, self._stored[name + _SCALE].read().float().to(device))
+
+    def _scaled(self, name: str, weight: Tensor, scale: Tensor) -> Tensor:
+        if scale.numel() == math.prod(weight.shape[:-2]):
+            return weight.mul_(scale.view(*weight.shape[:-2], 1, 1))
+        rows, columns = self._block or weight.shape[-2:]
+        # The last block of each side may be short, so the block's size cannot be told from the shapes.
+        if scale.shape[-2:] != (math.ceil(weight.shape[-2] / rows), math.ceil(weight.shape[-1] / columns)):
+            raise UserError(
+                f"In {self.base_model}, {name} has {tuple(scale.shape)} scales for {tuple(weight.shape)} weights, and "
+                f"config.json gives blocks of {self._block}. Restore its quantization_config."
+            )
+        by_column = scale.repeat_interleave(columns, dim=-1)[..., : weight.shape[-1]]
+        for band, scales in zip(weight.split(rows, dim=-2), by_column.split(1, dim=-2), strict=True):
+            band *= scales
+        return weight
+
+
+def _fetch(base_model: str) -> list[Path]:
+    optional = partial(cached_file, base_model, _raise_exceptions_for_missing_entries=False)
+    with hub.explained(base_model, "weights"):
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            if single := optional(name):
+                return [Path(single)]
+            if index := optional(f"{name}.index.json"):
+                shards = sorted(set(json.loads(Path(index).read_bytes()).get("weight_map", {}).values()))
+                if Path(base_model).is_dir() and (lost := [s for s in shards if not Path(base_model, s).exists()]):
+                    raise FileNotFoundError(f"its index lists {lost[0]}, which is missing.")
+                return [Path(path) for path in cached_files(base_model, shards)] if shards else []
+        raise FileNotFoundError("it has no model.safetensors or pytorch_model.bin.")
+
+
+def _open(path: Path) -> dict[str, _Stored]:
+    if path.suffix == ".bin":
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return {name: _Stored(tuple(tensor.shape), tensor.clone) for name, tensor in tensors.items()}
+    # Mapped into memory, every page that was read would count as this process's.
+    file = safe_open(path, "pt", backend="pread")
+    names = file.keys()
+    return {name: _Stored(tuple(file.get_slice(name).get_shape()), partial(file.get_tensor, name)) for name in names}

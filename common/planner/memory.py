@@ -1,0 +1,215 @@
+"""The memory that one device needs at the peak of a step, by part."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..config import Precision, Settings
+from ..hardware import GIB
+from .architecture import Architecture, Layer, is_mlp
+
+# Enough rows for the head's matrix product to run at full speed.
+HEAD_ROWS = {"cpu": 128, "cuda": 1024, "mps": 1024}
+# A CPU gains from small blocks, which waste little on masked pairs. A GPU needs larger ones to stay busy.
+QUERIES_PER_BLOCK = {"cpu": 128, "cuda": 1024, "mps": 1024}
+# Python with torch and transformers, measured on Linux. On a GPU: its context, kernels and NCCL, by estimate.
+HOST_RUNTIME, _GPU_RUNTIME = int(0.5 * GIB), int(1.25 * GIB)
+
+_QUANTIZED_BYTES = {"4bit": 0.5 + 1 / 64 + 4 / (64 * 256), "8bit": 1.002}
+_OPTIMIZER_BYTES = {"sgd": 0, "adafactor": 0.1}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a step is computed. It changes speed and memory, never the result (but for dropout's masks)."""
+
+    sharding: str  # "none" on one device
+    offload: bool
+    packing: str
+    pack_tokens: int
+    gradient_checkpointing: bool
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.sharding in ("zero3", "fsdp")
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    architecture: Architecture
+    settings: Settings
+    device: str
+    precision: Precision
+    optim: str
+
+    def parts(self, layout: Layout, longest: int) -> dict[str, int]:
+        weights, adapter, gradients, optimizer = self._state(layout)
+        if layout.offload and self.device != "cpu":
+            weights = adapter = gradients = optimizer = 0
+        parts = {
+            "weights": weights,
+            "adapter": adapter,
+            "gradients": gradients,
+            "optimizer": optimizer,
+            "gathered and dequantized weights": self._working_weights(layout),
+            "activations": self._activations(layout, longest),
+            "output head": self._head(layout),
+            "libraries": _GPU_RUNTIME if self.device == "cuda" else HOST_RUNTIME,
+        }
+        return {name: int(size) for name, size in parts.items()}
+
+    def host_bytes(self, layout: Layout) -> int:
+        """On one machine with GPUs. The first rank also holds a whole copy of what it saves."""
+        settings = self.settings
+        processes = settings.ranks // settings.nnodes
+        offloaded = processes * sum(self._state(layout)) if layout.offload else 0
+        saved = self.trained * (4 + self._optimizer_bytes) if layout.sharding != "none" else 0
+        largest_tensor = 4 * self.architecture.hidden * self.architecture.vocabulary
+        return int(processes * (4 * HOST_RUNTIME + largest_tensor) + offloaded + saved)
+
+    @cached_property
+    def trained(self) -> int:
+        if not self.settings.use_lora:
+            return self.architecture.text_parameters
+        widths = 0
+        for layer in self.architecture.layers:
+            widths += sum(sum(shape) for path, shape in layer.projections.items() if path in self._targets)
+            if (experts := layer.experts) and experts.path in self._targets:
+                widths += experts.total * (sum(experts.gate_up) + sum(experts.down))
+        return self.settings.lora_rank * widths
+
+    @cached_property
+    def weight_bytes(self) -> float:
+        """The base model as it is loaded, over all devices. An adapter's run leaves the towers on disk."""
+        model = self.architecture
+        if not self.settings.use_lora:
+            return 4 * model.total_parameters
+        return model.quantizable * self._frozen_bytes + (model.text_parameters - model.quantizable) * self._bytes
+
+    @cached_property
+    def card_of_each_layer(self) -> list[int]:
+        """For `--sharding layers`: in order, with about equal loads. The first card also has both ends."""
+        cards, done, placed = self.settings.gpus, self.weight_bytes - sum(self._layer_bytes), []
+        for size in self._layer_bytes:
+            placed.append(min(int((done + size / 2) / self.weight_bytes * cards), cards - 1))
+            done += size
+        return placed
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        return int(self.trained * (4 + self._optimizer_bytes))
+
+    @property
+    def _bytes(self) -> int:
+        return 4 if self.precision == "fp32" else 2
+
+    @property
+    def _frozen_bytes(self) -> float:
+        return _QUANTIZED_BYTES.get(self.settings.quantization, self._bytes if self.settings.use_lora else 4)
+
+    @property
+    def _optimizer_bytes(self) -> float:
+        return 2.05 if "8bit" in self.optim else _OPTIMIZER_BYTES.get(self.optim, 8)
+
+    @cached_property
+    def _targets(self) -> frozenset[str]:
+        return frozenset(self.architecture.lora_targets(self.settings.lora_targets) if self.settings.use_lora else ())
+
+    def _state(self, layout: Layout) -> tuple[float, float, float, float]:
+        """One device's weights, adapter, gradients and optimizer state."""
+        devices = self.settings.gpus * self.settings.nnodes
+        adapter = 4 * self.trained if self.settings.use_lora else 0
+        gradients, optimizer = 4 * self.trained, self._optimizer_bytes * self.trained
+        if layout.sharding.startswith("zero"):
+            optimizer += 4 * self.trained  # DeepSpeed's own copy of the trained weights
+        if layout.sharding == "layers":
+            share = self._busiest_share
+            return self.weight_bytes * share, adapter * share, gradients * share, optimizer * share
+        kept = 1 / devices if layout.shards_weights else 1
+        updated = 1 if layout.sharding in ("none", "ddp") else 1 / devices
+        return self.weight_bytes * kept, adapter * kept, gradients * updated, optimizer * updated
+
+    @cached_property
+    def _layer_bytes(self) -> list[float]:
+        return [layer.quantizable * self._frozen_bytes for layer in self.architecture.layers]
+
+    @cached_property
+    def _busiest_share(self) -> float:
+        if self.device == "cpu":
+            return 1.0
+        loads = [self.weight_bytes - sum(self._layer_bytes), *[0.0] * (self.settings.gpus - 1)]
+        for card, size in zip(self.card_of_each_layer, self._layer_bytes, strict=True):
+            loads[card] += size
+        return max(loads) / self.weight_bytes
+
+    def _working_weights(self, layout: Layout) -> float:
+        model, adapts = self.architecture, self.settings.use_lora
+        total: float = model.largest_matrix * self._bytes if self.settings.quantization != "none" else 0
+        if not adapts and self.precision != "fp32":  # autocast's copies, kept for the backward pass
+            total += 2 * (model.largest_layer if layout.gradient_checkpointing else self.trained)
+        if layout.shards_weights:
+            table = model.hidden * model.vocabulary * (self._bytes if adapts else 4)
+            frozen_unit = (model.largest_layer_without_experts + model.largest_matrix) * self._frozen_bytes
+            unit = frozen_unit if adapts else 8 * model.largest_layer  # with fused experts, and whole gradients
+            total += 2 * table + 3 * unit  # each with its receive buffer, and the next unit on its way
+        return total
+
+    def _activations(self, layout: Layout, longest: int) -> float:
+        model = self.architecture
+        kept = self._kept_per_token
+        if layout.gradient_checkpointing:
+            per_token = len(kept) * model.hidden * (self._bytes if self.settings.use_lora else 4) + max(kept)
+        else:
+            per_token = sum(kept)
+        if layout.sharding == "layers":
+            per_token = min(per_token, per_token * self._busiest_share + max(kept))
+        mask = 5 * QUERIES_PER_BLOCK[self.device] * longest
+        return layout.pack_tokens * (per_token + self._passing_per_token) + mask
+
+    @cached_property
+    def _kept_per_token(self) -> list[float]:
+        return [self._kept(layer) for layer in self.architecture.layers]
+
+    def _kept(self, layer: Layer) -> float:
+        """What autograd keeps of one token in one layer."""
+        settings, hidden = self.settings, self.architecture.hidden
+        total: float = 4 * layer.normed_width + self._bytes * layer.attended_width
+        # A gated MLP keeps its gate, the gate's activation and what they multiply.
+        total += self._bytes * sum(3 * p.inputs for path, p in layer.projections.items() if _ends_mlp(path, p, hidden))
+        learning = {path: p for path, p in layer.projections.items() if path in self._targets or not settings.use_lora}
+        dropped = self._bytes + (self._bytes if self.device == "cpu" else 1)  # a copy and its mask
+        if settings.use_lora and settings.lora_dropout:
+            total += dropped * sum(p.inputs for p in learning.values())
+        else:  # siblings share one input
+            inputs = {
+                (is_mlp(path), p.inputs, p.outputs == hidden and "q_" not in path) for path, p in learning.items()
+            }
+            total += self._bytes * sum(width for _, width, _ in inputs)
+        total += self._bytes * settings.lora_rank * len(learning) if settings.use_lora else 4 * layer.normed_width
+        if experts := layer.experts:
+            width = experts.down.inputs
+            total += 8 * experts.total + experts.chosen * 4 * width * self._bytes
+            if experts.path in self._targets or not settings.use_lora:
+                total += experts.chosen * (hidden + width) * (dropped if settings.lora_dropout else self._bytes)
+        return total
+
+    @cached_property
+    def _passing_per_token(self) -> float:
+        """The gradients and temporaries of the widest place in a layer."""
+        widths = [8 * self.architecture.hidden]
+        for layer in self.architecture.layers:
+            widths += [3 * max(projection) for projection in layer.projections.values()]
+            widths.append(2 * layer.attended_width)
+            if experts := layer.experts:
+                widths.append(3 * experts.chosen * max(experts.gate_up))
+        return self._bytes * max(widths)
+
+    def _head(self, layout: Layout) -> float:
+        model = self.architecture
+        if layout.packing == "none":
+            return layout.pack_tokens * model.vocabulary * (8 + self._bytes)  # logits, log-softmax and a gradient
+        gradients = 0 if self.settings.use_lora else 8 * model.hidden * model.vocabulary
+        return 8 * min(HEAD_ROWS[self.device], layout.pack_tokens) * model.vocabulary + gradients
+
+
+def _ends_mlp(path: str, projection: tuple[int, int], hidden: int) -> bool:
+    return is_mlp(path) and projection[1] == hidden and not path.endswith(("gate_proj", "up_proj"))

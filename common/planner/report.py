@@ -1,0 +1,108 @@
+"""A plan as figures and as text."""
+
+from typing import Any
+
+from ..hardware import GIB
+from .cost import Workload, hours, share_of_peak
+from .plan import Plan, what_would_fit
+
+
+def figures(plan: Plan, workload: Workload, hourly_rate: float) -> dict[str, Any]:
+    model, span = plan.model.architecture, hours(plan, workload)
+    return {
+        "model": plan.settings.model,
+        "base_model": plan.settings.base_model,
+        "gpus": plan.settings.gpus * plan.settings.nnodes,
+        "gpu_type": plan.machine.name,
+        "fits": plan.fits,
+        "needs_offload": plan.layout.offload,
+        "total_parameters": model.total_parameters,
+        "active_parameters": model.active_parameters,
+        "trained_parameters": plan.model.trained,
+        "gib_per_gpu": _gib(plan.device_bytes),
+        "gib_by_part": {name: _gib(size) for name, size in plan.parts.items()},
+        "host_gib": _gib(plan.host_bytes),
+        "download_gib": _gib(model.stored_bytes),
+        "disk_gib": _gib(model.stored_bytes + plan.result_bytes),
+        "precision": plan.model.precision,
+        "sharding": plan.layout.sharding,
+        "gradient_checkpointing": plan.layout.gradient_checkpointing,
+        "pack_tokens": plan.layout.pack_tokens,
+        "hours": [_rounded(value) for value in span],
+        "cost_usd": [_rounded(value * hourly_rate) for value in span],
+        "hourly_rate": hourly_rate,
+        "assumptions": assumptions(plan, workload),
+        "would_fit": [] if plan.fits else what_would_fit(plan),
+    }
+
+
+def describe(plan: Plan, workload: Workload, hourly_rate: float | None = None) -> str:
+    settings, layout, model = plan.settings, plan.layout, plan.model.architecture
+    active = f" ({in_short(model.active_parameters)} active)" * (model.active_parameters < model.total_parameters)
+    method = "every weight trained" if not settings.use_lora else f"LoRA of rank {settings.lora_rank}"
+    stored = "" if settings.quantization == "none" else f" on {settings.quantization} weights"
+    packing = f"trees of up to {layout.pack_tokens:,} tokens" if layout.packing == "tree" else "no packing"
+    low, high = hours(plan, workload)
+    rows = {
+        "Model": f"{settings.base_model}, {in_short(model.total_parameters)} parameters{active}",
+        "Training": f"{method}{stored}, in {plan.model.precision}; sequences of up to {plan.longest:,} tokens",
+        "Hardware": _hardware(plan),
+        "Layout": f"sharding {layout.sharding}{' with host offload' * layout.offload}, {packing}, "
+        f"gradient checkpointing {'on' if layout.gradient_checkpointing else 'off'}",
+        "Memory": f"{plan.device_bytes / GIB:,.1f} of {plan.device_budget / GIB:,.1f} usable GiB in each "
+        + ("GPU: " if plan.machine.device == "cuda" else "process: ")
+        + ", ".join(f"{name} {size / GIB:,.1f}" for name, size in plan.parts.items() if size >= 0.05 * GIB),
+        "Host": f"{plan.host_bytes / GIB:,.1f} of {plan.machine.host_memory / GIB:,.0f} GiB of memory",
+        "Disk": f"{model.stored_bytes / GIB:,.1f} GiB of weights, downloaded once, "
+        f"and up to {plan.result_bytes / GIB:,.1f} for the run",
+        "Time": f"{_duration(low)} to {_duration(high)}",
+    }
+    if hourly_rate is not None:
+        rows["Cost"] = f"${low * hourly_rate:,.0f} to ${high * hourly_rate:,.0f}, at ${hourly_rate:g} an hour in all"
+    rows["Assumed"] = "; ".join(assumptions(plan, workload))
+    return "\n".join(["Plan", *(f"  {name:10}{text}" for name, text in rows.items())])
+
+
+def verdict(plan: Plan) -> str:
+    if not plan.fits:
+        others = what_would_fit(plan)
+        return f"It does not fit {_hardware(plan)}: {plan.shortfall}." + (
+            f" What would fit: {'; '.join(others)}." if others else ""
+        )
+    if plan.layout.offload and plan.settings.offload is None:
+        return f"It fits only with host offload, which needs {plan.host_bytes / GIB:,.0f} GiB of host memory."
+    return "It fits."
+
+
+def assumptions(plan: Plan, workload: Workload) -> list[str]:
+    high, low = share_of_peak(plan)
+    listed = [
+        f"{workload.conversations:,.0f} conversations over all epochs, of {workload.tokens_each:,.0f} tokens each",
+        "no shared prefixes",
+        f"{low:.0%} to {high:.0%} of {plan.machine.flops / 1e12:,.3g} TFLOPS",
+    ]
+    return listed + ["a typical host's memory"] * plan.machine.host_memory_is_assumed
+
+
+def in_short(count: int) -> str:
+    return f"{count / 1e9:,.2f}B" if count >= 1e9 else f"{count / 1e6:,.1f}M"
+
+
+def _hardware(plan: Plan) -> str:
+    settings, machine = plan.settings, plan.machine
+    devices = f"{settings.gpus} x {machine.name}" if machine.device == "cuda" else f"this {machine.name}"
+    return devices + f" on each of {settings.nnodes} machines" * (settings.nnodes > 1)
+
+
+def _duration(span: float) -> str:
+    if span >= 1.5:
+        return f"{span:,.1f} h"
+    return f"{span * 60:.0f} min" if span >= 1.5 / 60 else f"{max(span * 3600, 1):.0f} s"
+
+
+def _gib(size: float) -> float:
+    return round(size / GIB, 3)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")

@@ -1,0 +1,48 @@
+"""A twin in transformers' own class, on weights dequantized here and not by the product."""
+
+import json
+import shutil
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+CLASSES = {
+    "qwen3-4b": "Qwen3ForCausalLM",
+    "zen-nano": "Qwen3ForCausalLM",
+    "devstral-24b": "Mistral3ForConditionalGeneration",
+    "devstral-123b": "Ministral3ForCausalLM",
+    "glm47-flash": "Glm4MoeLiteForCausalLM",
+    "glm47-358b": "Glm4MoeForCausalLM",
+    "kimi-k2-1t": "DeepseekV3ForCausalLM",
+    "zen-omni": "Qwen3OmniMoeThinkerForConditionalGeneration",
+}
+
+
+def stored_tensors(folder):
+    return {name: tensor for file in sorted(folder.glob("*.safetensors")) for name, tensor in load_file(file).items()}
+
+
+def rewritten(folder, destination, tensors=None, **config_changes):
+    shutil.copytree(folder, destination, ignore=shutil.ignore_patterns("model*"))
+    save_file(tensors or stored_tensors(folder), destination / "model.safetensors", metadata={"format": "pt"})
+    config = json.loads((folder / "config.json").read_text()) | config_changes
+    (destination / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v != "unset"}))
+    return destination
+
+
+def stock_model(key, folder, scratch):
+    tensors = stored_tensors(folder)
+    plain = {}
+    for name, tensor in tensors.items():
+        if "_scale" not in name:
+            scale = tensors.get(f"{name}_scale_inv", torch.tensor(1.0))
+            if scale.ndim == 2:
+                scale = torch.kron(scale, torch.ones(128, 128))[: tensor.shape[0], : tensor.shape[1]]
+            plain[name] = tensor.float() * scale
+    native = {"model_type": "deepseek_v3"} if key == "kimi-k2-1t" else {}
+    copy = rewritten(folder, scratch / "stock", plain, quantization_config="unset", **native)
+    kind = getattr(transformers, CLASSES[key])
+    model, report = kind.from_pretrained(copy, dtype=torch.float32, output_loading_info=True)
+    assert not report["missing_keys"]
+    return model.eval()
