@@ -55,12 +55,13 @@ def load_config(base_model: str, trust_remote_code: bool) -> PretrainedConfig:
 
 
 def load_tokenizer(base_model: str, config: PretrainedConfig, trust_remote_code: bool) -> PreTrainedTokenizerBase:
-    from transformers import AutoTokenizer
     from transformers.utils import cached_file
 
     with explained(base_model, "tokenizer"):
+        kind = _tokenizer_class(base_model, trust_remote_code)
         # Given the config, transformers does not load it again, which could run the model's own code.
-        tokenizer = AutoTokenizer.from_pretrained(base_model, config=config, trust_remote_code=trust_remote_code)
+        options = {"config": config} if kind.__name__ == "AutoTokenizer" else {}
+        tokenizer = kind.from_pretrained(base_model, trust_remote_code=trust_remote_code, **options)
         if not tokenizer.chat_template:  # a model with towers may keep it for its processor
             path = cached_file(base_model, "chat_template.json", _raise_exceptions_for_missing_entries=False)
             tokenizer.chat_template = path and json.loads(Path(path).read_bytes()).get("chat_template")
@@ -70,6 +71,24 @@ def load_tokenizer(base_model: str, config: PretrainedConfig, trust_remote_code:
     if not tokenizer.encode("a", add_special_tokens=False):
         raise UserError(f"{base_model} has no tokenizer. Save one into that folder with save_pretrained.")
     return tokenizer
+
+
+def _tokenizer_class(base_model: str, trust_remote_code: bool) -> Any:
+    """Where a tokenizer is the model's own code, AutoTokenizer may put a converted one in its place, with other ids."""
+    import transformers
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    fields = get_tokenizer_config(base_model)
+    own = fields.get("auto_map") or []
+    references = [name for name in (own.get("AutoTokenizer", []) if isinstance(own, dict) else own) if name]
+    if not references or hasattr(transformers, str(fields.get("tokenizer_class"))):
+        return transformers.AutoTokenizer
+    if not trust_remote_code:
+        raise ValueError("trust_remote_code is off")
+    kind = get_class_from_dynamic_module(references[-1], base_model)
+    kind.register_for_auto_class()  # so that its code is saved with the run
+    return kind
 
 
 def load_generation_config(base_model: str, config: PretrainedConfig) -> GenerationConfig:

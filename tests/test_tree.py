@@ -26,6 +26,7 @@ ARCHITECTURES = {
     "qwen3, tied": ("qwen3", {"tie_word_embeddings": True}),
     "sliding window": ("mistral", {"sliding_window": 7}),
     "some layers sliding": ("qwen3", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "a head with a bias": ("phi", {}),
     "glm moe": ("glm4_moe", MOE),
     "latent attention": (
         "deepseek_v3",

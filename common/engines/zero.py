@@ -5,10 +5,10 @@ DeepSpeed is told that the model is fp32, and autocast does the rest. In its bf1
 
 import logging
 import os
+import warnings
 from typing import Any
 
 import torch
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from ..errors import UserError, first_line
@@ -51,6 +51,8 @@ class Zero(Engine):
         return float(self._outermost.get_global_grad_norm())
 
     def whole(self, parameter: Any) -> Tensor:
+        if self._is_stage_3 and parameter.ds_status.name == "INFLIGHT":  # prefetched for a pass that never came
+            self._outermost.empty_partition_cache()
         with self._deepspeed.zero.GatheredParameters([parameter], enabled=self._is_stage_3):
             return parameter.detach().clone()
 
@@ -58,11 +60,6 @@ class Zero(Engine):
         return self.ranks.to_first(self._own_state())
 
     def _start_optimizer(self) -> None:
-        if self._is_stage_3:
-            # Each is gathered as a whole: the head once a pack, and a projection together with its adapter.
-            ends = (self.model.get_input_embeddings(), self.model.get_output_embeddings())
-            for module in (*ends, *(module for module in self.model.modules() if isinstance(module, LoraLayer))):
-                self._deepspeed.utils.set_z3_leaf_module(module, True)
         tensors = ((p, len(getattr(p, "ds_shape", p.shape)) > 1) for p in self.trained.values())
         self.optimizer = make_optimizer(tensors, self.plan.model.optim, self.plan.settings)
         self._outermost, *_ = self._deepspeed.initialize(
@@ -82,6 +79,7 @@ def _import_deepspeed(device: str) -> Any:
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # on a CPU, it would be compiled for two minutes
     deepspeed.init_distributed(torch.distributed.get_backend())
     return deepspeed

@@ -36,7 +36,6 @@ class Loader:
         files = WeightFiles(settings.base_model, getattr(config, "fp8_block", None))
         self._checkpoint = Checkpoint(files, self.model)
         self._stored = set(self.model.state_dict())
-        self._transposed: set[nn.Module] = set()
         self._loaded: dict[Tensor, nn.Parameter] = {}
         self._in_fp32 = tuple(self.model._keep_in_fp32_modules_strict or ())
         if dtype == torch.float16:
@@ -88,9 +87,8 @@ class Loader:
         if self._settings.quantization != "none":
             for path, layer in projections(self.model).items():
                 if type(layer) in (nn.Linear, Conv1D):
-                    quantized = QuantizedLinear(make_codec(shape_of(layer)[::-1]), layer.bias)
+                    quantized = QuantizedLinear(make_codec(shape_of(layer)[::-1]), layer.bias, isinstance(layer, Conv1D))
                     self.model.set_submodule(path, quantized)
-                    self._transposed.update([quantized] * isinstance(layer, Conv1D))
             if unusual := sum(p.numel() for name, p in self.model.named_parameters() if ".experts." in name):
                 warn(f"This model's experts have an unusual layout, so {unusual:,} weights stay in floating point.")
         self.model.requires_grad_(False)
@@ -120,4 +118,4 @@ class Loader:
             yield from (self._checkpoint.expert(fused, number, device) for number in module.numbers)
         else:
             weight = self._checkpoint.tensor(f"{path}.weight", device)
-            yield weight.T.contiguous() if module in self._transposed else weight
+            yield weight.T.contiguous() if module.stored_transposed else weight

@@ -39,6 +39,7 @@ class Adapter:
         self._linear = [path for path in targets if path in linear]
         self._routed = [path for path in targets if path in routed]
         self._is_conv1d = any(isinstance(module, Conv1D) for module in linear.values())
+        self._was_conv1d = any(getattr(module, "stored_transposed", False) for module in linear.values())
         self._token_rows = _token_rows(model, list(token_ids))
         if self._token_rows and not self._linear:
             raise UserError("Control tokens cannot be trained with experts alone. Add --lora-targets attention.")
@@ -73,6 +74,7 @@ class Adapter:
         # A new config, since PEFT shortens its targets to names that would match towers on the stock model.
         config = self._config()
         config.inference_mode, config.base_model_name_or_path = True, self._settings.base_model
+        config.fan_in_fan_out |= self._was_conv1d
         if self._routed:
             config.target_parameters = [
                 f"{path}.{end}" for path in self._routed for end in ("gate_up_proj", "down_proj")

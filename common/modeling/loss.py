@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
@@ -41,22 +41,25 @@ def tree_loss(model: PreTrainedModel, pack: Pack, weight: float = 1.0) -> Tensor
     """`weight` times the pack's loss. It scales the head's gradients where they are made, which fp16 needs."""
     nodes, label_rows = np.unique(pack.label_nodes, return_inverse=True)
     hidden = tree_hidden_states(model, pack)[torch.as_tensor(nodes, device=input_device(model))]
-    head = model.get_output_embeddings()
     chunks = _chunks(label_rows, pack.label_targets, HEAD_ROWS[hidden.device.type], hidden.device)
-    # All chunks run inside one call of the head, so a sharded head is gathered once, however many labels a rank has.
-    head.forward = partial(_head_loss, head, chunks, weight)
+    return with_head(model, hidden, partial(_head_loss, chunks, weight))
+
+
+def with_head(model: PreTrainedModel, hidden: Tensor, use: Callable[[Tensor, Tensor, Tensor | None], Tensor]) -> Tensor:
+    """Gives `use` the hidden states with the head's matrix and bias, inside one call of the head.
+
+    So a sharded head is gathered once a pack, however many labels a rank has.
+    """
+    head = model.get_output_embeddings()
+    head.forward = lambda hidden: use(hidden, head.weight, getattr(head, "bias", None))
     try:
         return head(hidden)
     finally:
         del head.forward
 
 
-def _head_loss(head: nn.Module, chunks: Chunks, weight: float, hidden: Tensor) -> Tensor:
-    logits_of = partial(type(head).forward, head)
-    if torch.is_grad_enabled():
-        return _ChunkedHead.apply(hidden, logits_of, chunks, weight, *(p for p in head.parameters() if p.requires_grad))
-    losses = (_cross_entropy(logits_of(hidden[span]), rows, targets, weight)[0] for span, rows, targets in chunks)
-    return sum(losses, torch.zeros((), device=hidden.device))
+def _head_loss(chunks: Chunks, weight: float, hidden: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    return _ChunkedHead.apply(hidden, matrix, bias, chunks, weight, torch.is_grad_enabled())
 
 
 def _chunks(rows: Indices, targets: Indices, size: int, device: torch.device) -> Chunks:
@@ -73,7 +76,7 @@ def _chunks(rows: Indices, targets: Indices, size: int, device: torch.device) ->
 
 def _cross_entropy(logits: Tensor, rows: Tensor, targets: Tensor, weight: float) -> tuple[Tensor, Tensor]:
     """The weighted loss and its gradient. It works in the logits' own memory; autograd would make three copies."""
-    scores = logits.detach().float()
+    scores = logits.float()
     scores -= scores.amax(dim=1, keepdim=True)
     wanted = scores[rows, targets]
     sums = scores.exp_().sum(dim=1)
@@ -88,32 +91,32 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        head: Callable[[Tensor], Tensor],
-        chunks: Chunks,
-        weight: float,
-        *parameters: Tensor,
+        ctx: Any, hidden: Tensor, matrix: Tensor, bias: Tensor | None, chunks: Chunks, weight: float, learns: bool
     ) -> Tensor:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else matrix.dtype
+        hidden_grad, matrix_grad, bias_grad = ctx.gradients = [
+            torch.zeros_like(tensor, dtype=torch.float32) if learns and tensor is not None and needed else None
+            for tensor, needed in zip((hidden, matrix, bias), ctx.needs_input_grad, strict=False)
+        ]
+        hidden, matrix = hidden.to(dtype), matrix.to(dtype)
         total = torch.zeros((), device=hidden.device)
-        hidden_grad = torch.empty_like(hidden)
-        parameter_grads = [torch.zeros_like(parameter) for parameter in parameters]
         for span, rows, targets in chunks:
-            with torch.enable_grad():
-                chunk = hidden[span].detach().requires_grad_()
-                logits = head(chunk)
-            loss, logits_grad = _cross_entropy(logits, rows, targets, weight)
-            hidden_grad[span], *grads = torch.autograd.grad(
-                logits, [chunk, *parameters], logits_grad.to(logits.dtype), allow_unused=True
-            )
-            for accumulated, grad in zip(parameter_grads, grads, strict=True):
-                if grad is not None:
-                    accumulated += grad
+            logits = hidden[span] @ matrix.T
+            loss, logits_grad = _cross_entropy(logits if bias is None else logits.add_(bias), rows, targets, weight)
             total += loss
-        ctx.save_for_backward(hidden_grad, *parameter_grads)
+            if bias_grad is not None:
+                bias_grad += logits_grad.sum(dim=0)
+            logits_grad = logits_grad.to(dtype)
+            if hidden_grad is not None:
+                hidden_grad[span] = logits_grad @ matrix
+            if matrix_grad is not None and dtype == torch.float32:
+                matrix_grad.addmm_(logits_grad.T, hidden[span])
+            elif matrix_grad is not None:
+                matrix_grad += logits_grad.T @ hidden[span]
         return total
 
     @staticmethod
     def backward(ctx: Any, total_grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_grad, *parameter_grads = (grad * total_grad for grad in ctx.saved_tensors)
-        return hidden_grad, None, None, None, *parameter_grads
+        gradients, ctx.gradients = ctx.gradients, None
+        return *(None if gradient is None else gradient.mul_(total_grad) for gradient in gradients), None, None, None

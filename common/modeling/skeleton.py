@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import transformers
-from accelerate import init_empty_weights
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -19,9 +18,9 @@ _ROUTING = re.compile(r"\.(gate|router|shared_expert_gate)$|\.router\.|\.experts
 
 
 def build_skeleton(config: PretrainedConfig, dtype: torch.dtype, trust_remote_code: bool = False) -> PreTrainedModel:
-    """Parameters are on the meta device. Buffers are real, since no checkpoint holds the computed ones."""
+    """Whatever a checkpoint holds is on the meta device. Computed buffers, such as rotary frequencies, are real."""
     try:
-        with init_empty_weights(include_buffers=False):
+        with torch.device("meta"):
             model = _from_config(config, dtype, trust_remote_code)
     except ValueError as error:
         if "trust_remote_code" in str(error):
@@ -31,6 +30,10 @@ def build_skeleton(config: PretrainedConfig, dtype: torch.dtype, trust_remote_co
             f"Cannot train {config.name_or_path} (model type {config.model_type!r}): {first_line(error)} "
             "Give --base-model a causal language model."
         ) from error
+    for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
+        path, _, leaf = name.rpartition(".")
+        model.get_submodule(path)._buffers[leaf] = torch.empty_like(buffer, device="cpu")
+    model.initialize_weights()
     model.tie_weights()
     return model
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
 from ..dataset.conversation import TokenSequence
@@ -11,7 +12,7 @@ from ..dataset.packing import pack_sequences
 from ..errors import first_line
 from .attention import TreeUnsupported, tree_attention
 from .device import Compute
-from .loss import tree_hidden_states
+from .loss import tree_hidden_states, with_head
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 # Relative error of the logits. Rounding stays far below these; a misplaced token or a rescaled head does not.
@@ -55,7 +56,7 @@ def _ruled_out_by_trial(model: PreTrainedModel, compute: Compute) -> str | None:
         with compute.autocast():
             with tree_attention(model):
                 tree_hidden_states(model.train(), pack)  # attention dropout shows only in training
-                packed = model.get_output_embeddings()(tree_hidden_states(model.eval(), pack)[-5:]).float()
+                packed = with_head(model, tree_hidden_states(model.eval(), pack)[-5:], linear).float()
             alone = model(input_ids=last, use_cache=False).logits[0, -5:].float()
     except TreeUnsupported as reason:
         return str(reason)

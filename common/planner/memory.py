@@ -207,7 +207,7 @@ class MemoryModel:
         model = self.architecture
         if layout.packing == "none":
             return layout.pack_tokens * model.vocabulary * (8 + self._bytes)  # logits, log-softmax and a gradient
-        gradients = 0 if self.settings.use_lora else 8 * model.hidden * model.vocabulary
+        gradients = 0 if self.settings.use_lora else 4 * model.hidden * model.vocabulary
         return 8 * min(HEAD_ROWS[self.device], layout.pack_tokens) * model.vocabulary + gradients
 
 
