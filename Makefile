@@ -9,7 +9,8 @@ FLAGS = $(call flag,--data,DATA) $(call flag,--output-dir,OUTPUT) $(call flag,--
 	$(call flag,--gpus,GPUS) $(call flag,--nnodes,NNODES) $(call flag,--node-rank,NODE_RANK) \
 	$(call flag,--master-addr,MASTER_ADDR) $(call flag,--master-port,MASTER_PORT) $(if $(filter-out 0,$(TINY)),--tiny) $(ARGS)
 
-.PHONY: help setup setup-dev demo 4b coder-flash coder-max family smoke test test-integration lint bench bench-data
+.PHONY: help setup setup-dev demo 4b coder-flash coder-max family smoke test test-integration lint \
+	bench bench-data bench-load bench-plan
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' Makefile
@@ -57,3 +58,9 @@ bench: setup-dev ## Time training beside TRL's SFTTrainer; DATA=FILE uses your r
 
 bench-data: setup ## Time the start of a run on 3.35 million generated rows
 	@$(BIN)/python -m benchmarks.data_scale $(ARGS)
+
+bench-load: setup ## Measure loading and a step on an FP8 twin of a billion parameters
+	@$(BIN)/python -m benchmarks.loading $(ARGS)
+
+bench-plan: setup ## Compare the plan's memory with measured peaks
+	@$(BIN)/python -m benchmarks.plan_accuracy $(ARGS)

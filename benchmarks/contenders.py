@@ -7,18 +7,20 @@ import time
 from typing import Any, NamedTuple
 
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from common import hub
-from common.backends.torch_step import Stepper
 from common.backends.transformers_backend import TransformersBackend
 from common.config import Settings
 from common.dataset.conversation import TokenSequence
 from common.dataset.training_data import TrainingData
-from common.modeling.device import choose_compute
-from common.modeling.loading import load_model
-from common.modeling.lora import add_adapter
+from common.hardware import this_machine
+from common.modeling.device import DTYPES
+from common.modeling.lora import Adapter
+from common.planner.plan import Plan, make_plan
+from common.planning import find_architecture
+from common.ranks import Ranks
 
 Steps = list[list[TokenSequence]]
 
@@ -38,14 +40,19 @@ class StepResult(NamedTuple):
     grad_norm: float
 
 
+def plan_here(settings: Settings, longest: int) -> Plan:
+    return make_plan(find_architecture(settings), settings, this_machine(), longest)
+
+
 def run_product(settings: Settings, data: TrainingData, steps: Steps) -> list[StepResult]:
-    backend = TransformersBackend(settings, hub.load_config(settings.base_model, False))
+    config = hub.load_config(settings.base_model, False)
+    backend = TransformersBackend(plan_here(settings, data.longest), config, Ranks())
     backend.load(data, None)
-    stepper = Stepper(backend.model, backend.compute, backend.lay_out(settings, data.longest), settings, len(steps))
+    stepper = backend.make_stepper()
     results = []
     for number, sequences in enumerate(steps, 1):
         started = time.perf_counter()
-        metrics = stepper.train(number, sequences)
+        metrics = stepper.train(number, sequences, settings.lr)
         results.append(StepResult(time.perf_counter() - started, metrics["loss"], metrics["grad_norm"]))
     return results
 
@@ -62,7 +69,8 @@ class _Stopwatch(TrainerCallback):
 
 
 def run_trl(settings: Settings, data: TrainingData, steps: Steps, options: dict[str, Any]) -> list[StepResult]:
-    compute = choose_compute(settings.precision, 0)
+    plan = plan_here(settings, data.longest)
+    model = AutoModelForCausalLM.from_pretrained(settings.base_model, dtype=DTYPES[plan.model.precision])
     rows = [{"input_ids": s.input_ids.tolist(), "labels": s.labels.tolist()} for step in steps for s in step]
     stopwatch = _Stopwatch()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
@@ -75,8 +83,8 @@ def run_trl(settings: Settings, data: TrainingData, steps: Steps, options: dict[
             lr_scheduler_type="constant",
             weight_decay=settings.weight_decay,
             max_length=None,
-            bf16=compute.precision == "bf16",
-            use_cpu=compute.device.type == "cpu",
+            bf16=plan.model.precision == "bf16",
+            use_cpu=plan.machine.device == "cpu",
             logging_steps=1,
             save_strategy="no",
             report_to="none",
@@ -85,7 +93,7 @@ def run_trl(settings: Settings, data: TrainingData, steps: Steps, options: dict[
             **{"gradient_checkpointing": False, **options},
         )
         trainer = SFTTrainer(
-            model=add_adapter(load_model(settings, compute), settings),
+            model=Adapter(model, settings).peft_model,
             args=arguments,
             train_dataset=Dataset.from_list(rows),
             processing_class=data.labeller.tokenizer,

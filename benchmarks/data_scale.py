@@ -65,7 +65,7 @@ def show_order(path: Path, base_model: str, rows: int) -> None:
 
 def show_long_conversations(base_model: str) -> None:
     config = hub.load_config(base_model, False)
-    labeller = Labeller(hub.load_tokenizer(base_model, False), hub.load_stop_ids(base_model, config), 10**6)
+    labeller = Labeller(hub.load_tokenizer(base_model, config, False), hub.load_stop_ids(base_model, config), 10**6)
     draw = random.Random(0)
     seconds = {}
     for turns in (20, 200):

@@ -62,15 +62,13 @@ def prepare(path: str, arguments: argparse.Namespace) -> tuple[Settings, Trainin
 
 
 def draw_steps(data: TrainingData, size: int, count: int) -> Steps:
-    """A short warm-up step, then `count` real ones. TRL counts sequences, so each step has `size` of them."""
+    """A warm-up step, then `count` timed ones. TRL counts sequences, so each step has `size` of them."""
     sequences: list[TokenSequence] = []
     step = 0
-    while len(sequences) < size * count:
+    while len(sequences) < size * (count + 1):
         step += 1
         sequences += data.step(step, size)
-    ends = [sequence.input_ids[-12:].tolist() for sequence in sequences[:size]]
-    warm_up = [TokenSequence.of(ids, [False] + [True] * (len(ids) - 1)) for ids in ends]
-    return [warm_up, *(sequences[start : start + size] for start in range(0, size * count, size))]
+    return [sequences[start : start + size] for start in range(0, size * (count + 1), size)]
 
 
 def compare(name: str, path: str, arguments: argparse.Namespace) -> dict[str, Any]:

@@ -3,21 +3,26 @@
 import multiprocessing
 import os
 import tempfile
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from common.cli import main
 from common.ranks import RENDEZVOUS_VARIABLE
 
-_PRELOADED = ["tests.forked_ranks", "common.trainer", "common.backends.transformers_backend", "bitsandbytes"]
+from .helpers import ROOT
+
 _SECONDS_BEFORE_A_HANG = 180
 
 
 def run_ranks(*arguments, count=2, before=None):
     """The exit statuses of `zen-trainer train`. `before` is called in each rank first."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([*_PRELOADED, "deepspeed", "torch.distributed.fsdp"])
+    context.set_forkserver_preload(["tests.preloaded"])
+    with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT), DS_ACCELERATOR="cpu"):
+        forkserver.ensure_running()
     with tempfile.TemporaryDirectory() as folder:
         shared = os.environ | {"WORLD_SIZE": str(count), RENDEZVOUS_VARIABLE: Path(folder, "store").as_uri()}
         command = ["train", *map(str, arguments)]

@@ -158,7 +158,7 @@ def test_make_starts_two_ranks(tmp_path):
     assert record_of(tmp_path / "run")["world_size"] == 2
 
 
-def test_two_launchers_as_two_machines_and_torchrun_as_one_of_them(cli, uneven, tmp_path):
+def test_two_launchers_as_two_machines(cli, uneven, tmp_path):
     flags = (*KIMI, *EXACT, *uneven)
     cli("train", *flags, "--batch-size", 4, "--output-dir", "one").succeeded()
     with socket.socket() as probe:

@@ -3,7 +3,9 @@
 import math
 import zlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,7 +55,7 @@ class Adapter:
                 )
         for module in model.modules():
             if isinstance(module, LoraLayer):
-                module.cast_input_dtype_enabled = False  # autocast does it, without a copy in fp32
+                module.forward = partial(_adapted, module, settings.alpha / settings.lora_rank)
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and not parameter.is_meta and (self._start or ".lora_" in name):
                 parameter.data = self.first_value(name, parameter.shape).to(parameter.device)
@@ -92,6 +94,12 @@ class Adapter:
             fan_in_fan_out=self._is_conv1d,
             trainable_token_indices=self._token_rows,
         )
+
+
+def _adapted(layer: Any, scale: float, inputs: Tensor) -> Tensor:
+    """PEFT's forward, with fewer passes over wide tensors: the narrow one is scaled, and the sum made in place."""
+    narrow = layer.lora_A["default"](layer.lora_dropout["default"](inputs)) * scale
+    return layer.base_layer(inputs).add_(layer.lora_B["default"](narrow))
 
 
 def _saved_key(name: str) -> str:
