@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import random
 import resource
 import subprocess
@@ -120,7 +121,8 @@ def main() -> None:
         for sharding in ("auto", "zero3", "fsdp"):
             two_ranks = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"] * (sharding != "auto")
             arguments = ["-m", "benchmarks.loading", "--measure", json.dumps([*folders, sharding])]
-            subprocess.run([sys.executable, *two_ranks, *arguments], check=True)
+            threads = {"OMP_NUM_THREADS": "1"} if two_ranks else {}
+            subprocess.run([sys.executable, *two_ranks, *arguments], env=os.environ | threads, check=True)
         print(f"A step of {_TOKENS} tokens")
         return time_steps(folders[0])
 

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from common import hub
 from common.bundled import bundled_file
 from common.hardware import GIB
 from common.twins.configs import twin_config
@@ -20,12 +21,24 @@ _WIDE = {"vocab_size": 32000, "hidden_size": 1024, "num_attention_heads": 16, "h
 _ROUTED = {"n_routed_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 512, "q_lora_rank": 256}
 
 
+def write_rows(path: Path, base_model: str, length: int) -> None:
+    """Rows that share nothing, each within a few tokens of the length."""
+    tokenizer = hub.load_tokenizer(base_model, hub.load_config(base_model, False), False)
+    words, draw = bundled_file("base_training.jsonl").read_text().split(), random.Random(0)
+    with path.open("w") as file:
+        for _ in range(3):
+            ids = tokenizer.encode(" ".join(draw.choices(words, k=length)), add_special_tokens=False, verbose=False)
+            print(json.dumps({"text": tokenizer.decode(ids[: length - 4])}), file=file)
+
+
 def peak_gib(flags: list[str]) -> float:
-    child = subprocess.Popen([*_COMMAND, "train", *flags], stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        sys.exit(f"The run failed: {' '.join(flags)}")
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / GIB
+    """A child's high-water mark starts at its parent's, so a small process stands between."""
+    watcher = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    peak = int(subprocess.check_output([sys.executable, "-c", watcher, *_COMMAND, "train", *flags]))
+    return peak * (1 if sys.platform == "darwin" else 1024) / GIB
 
 
 def main() -> None:
@@ -35,8 +48,6 @@ def main() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        words = random.Random(0).choices(bundled_file("general_prompts.txt").read_text().split(), k=20_000)
-        (folder / "text.txt").write_text(" ".join(words))
         write_twin("kimi-k2-1t", twin_config("kimi-k2-1t", **_WIDE, **_ROUTED), folder / "moe")
         write_twin("zen-nano", twin_config("zen-nano", **_WIDE, intermediate_size=3072), folder / "dense")
         cases = {
@@ -49,7 +60,8 @@ def main() -> None:
                 flags = ["--base-model", str(model), *options.split(), "--precision", "fp32", "--max-steps", "3"]
                 flags += ["--max-seq-length", str(length), "--batch-size", "1", "--grad-accum", "1"]
                 plan = json.loads(subprocess.check_output([*_COMMAND, "plan", "--json", *flags]))
-                data = ["--data", str(folder / "text.txt"), "--val-split", "0", "--report-to", "none"]
+                write_rows(folder / "text.jsonl", str(model), length)
+                data = ["--data", str(folder / "text.jsonl"), "--val-split", "0", "--report-to", "none"]
                 peak = peak_gib([*flags, *data, "--output-dir", str(folder / "run"), "--overwrite"])
                 planned = plan["gib_per_gpu"]
                 print(f"{title:32}{length:5}  plan {planned:5.2f} GiB  peak {peak:5.2f}  {planned / peak - 1:+4.0%}")

@@ -1,5 +1,6 @@
 """What this machine has, as far as that can be known without importing torch, and what rented GPUs have."""
 
+import ctypes
 import importlib.util
 import math
 import os
@@ -106,6 +107,12 @@ def free_host_memory() -> int:
         statistics = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         free = min(free, int(limit) - int(statistics["anon"]))
     return free
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what was freed between long-lived blocks, and it then counts as the process's."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def require_package(package: str, needed_for: str) -> None:

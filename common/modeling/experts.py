@@ -29,10 +29,10 @@ class ExpertGroup(nn.Module):
     def multiply(self, rows: Tensor, counts: Sequence[int], forwards: bool) -> Tensor:
         result = rows.new_empty(len(rows), self.codec.shape[1 if forwards else 2])
         if len(rows):
-            matrices = self.codec.unpack(self.weight)
-            for matrix, own_rows, own_result in zip(matrices, rows.split(counts), result.split(counts), strict=True):
+            matrix_of = self.codec.by_expert(self.weight)
+            for number, (own_rows, own_result) in enumerate(zip(rows.split(counts), result.split(counts), strict=True)):
                 if len(own_rows):
-                    torch.mm(own_rows, matrix.T if forwards else matrix, out=own_result)
+                    torch.mm(own_rows, matrix_of(number).T if forwards else matrix_of(number), out=own_result)
         return result
 
 

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..config import Settings
 from ..console import warn
+from ..hardware import return_freed_memory
 from .checkpoint import Checkpoint
 from .experts import ExpertGroup, GroupedExperts
 from .quantization import CODECS, Codec, QuantizedLinear
@@ -77,6 +78,7 @@ class Loader:
                         setattr(module, name, nn.Parameter(value.to(device)))
             self._loaded.clear()
             self._placement.shard(layer)
+            return_freed_memory()
 
     def _replace_frozen_layers(self) -> None:
         def make_codec(shape: tuple[int, ...]) -> Codec:

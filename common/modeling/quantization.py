@@ -6,7 +6,7 @@ scales outside the parameter, where every rank would hold them all: 15 GiB for K
 
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,10 @@ class Codec:
     def unpack(self, packed: Tensor) -> Tensor:
         return packed.view(self.shape)
 
+    def by_expert(self, packed: Tensor) -> Callable[[int], Tensor]:
+        """For a stack of matrices: a function from a matrix's number to its weights."""
+        return self.unpack(packed).__getitem__
+
 
 class NF4(Codec):
     """Four bits a weight, and a scale for each 64, itself quantized to 8 bits."""
@@ -59,14 +63,30 @@ class NF4(Codec):
         return packed
 
     def unpack(self, packed: Tensor) -> Tensor:
-        from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise
+        return self._dequantize(*self._blocks_of(packed))[: math.prod(self.shape)].view(self.shape)
+
+    def by_expert(self, packed: Tensor) -> Callable[[int], Tensor]:
+        # A GPU is fastest with few kernels, and a CPU with a matrix that stays in its cache.
+        if packed.device.type != "cpu" or math.prod(self.shape[1:]) % _BLOCK:
+            return super().by_expert(packed)
+        codes, scales = (part.view(self.shape[0], -1) for part in self._blocks_of(packed))
+        return lambda number: self._dequantize(codes[number], scales[number]).view(self.shape[1:])
+
+    def _blocks_of(self, packed: Tensor) -> tuple[Tensor, Tensor]:
+        """The codes, and the scale of each block."""
+        from bitsandbytes.functional import dequantize_blockwise
 
         codes, scale_codes, floats = packed.split(self._sizes)
         floats = floats.view(torch.float32)
         scales = dequantize_blockwise(scale_codes[: self._blocks], absmax=floats[:-1], blocksize=_SCALES_PER_BLOCK)
-        shape = torch.Size((self._blocks, _BLOCK))
-        state = QuantState(scales.add_(floats[-1]), shape, blocksize=_BLOCK, quant_type="nf4", dtype=self.dtype)
-        return dequantize_4bit(codes[:, None], state).view(-1)[: math.prod(self.shape)].view(self.shape)
+        return codes, scales.add_(floats[-1])
+
+    def _dequantize(self, codes: Tensor, scales: Tensor) -> Tensor:
+        from bitsandbytes.functional import QuantState, dequantize_4bit
+
+        shape = torch.Size((len(scales), _BLOCK))
+        state = QuantState(scales, shape, blocksize=_BLOCK, quant_type="nf4", dtype=self.dtype)
+        return dequantize_4bit(codes[:, None], state).view(-1)
 
     @property
     def _blocks(self) -> int:
