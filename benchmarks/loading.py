@@ -104,7 +104,8 @@ def time_steps(folder: str) -> None:
     packed = [module for module in engine.model.modules() if isinstance(module, QuantizedLinear | ExpertGroup)]
     weights = sum(torch.Size(module.codec.shape).numel() for module in packed if isinstance(module.codec, NF4))
     total = engine.plan.model.architecture.total_parameters
-    print(f"{weights:,} of {total:,} weights are in NF4, at {sum(m.weight.nbytes for m in packed) / weights:.3f} bytes.")
+    size = sum(module.weight.nbytes for module in packed)
+    print(f"{weights:,} of {total:,} weights are in NF4, at {size / weights:.3f} bytes each.")
     print(f"With the adapter and all the rest, the model holds {engine.weight_bytes() / total:.3f} bytes a parameter.")
 
 

@@ -15,10 +15,10 @@ from common.hardware import GIB
 from common.twins.configs import twin_config
 from common.twins.writing import write_twin
 
-_LENGTHS = (512, 2048)
+_LENGTHS = (384, 1536)
 _COMMAND = (sys.executable, "-m", "common.cli")
 _WIDE = {"vocab_size": 32000, "hidden_size": 1024, "num_attention_heads": 16, "head_dim": 64, "num_hidden_layers": 8}
-_ROUTED = {"n_routed_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 512, "q_lora_rank": 256}
+_ROUTED = {"n_routed_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 512, "q_lora_rank": 256}
 
 
 def write_rows(path: Path, base_model: str, length: int) -> None:
@@ -26,7 +26,7 @@ def write_rows(path: Path, base_model: str, length: int) -> None:
     tokenizer = hub.load_tokenizer(base_model, hub.load_config(base_model, False), False)
     words, draw = bundled_file("base_training.jsonl").read_text().split(), random.Random(0)
     with path.open("w") as file:
-        for _ in range(3):
+        for _ in range(2):
             ids = tokenizer.encode(" ".join(draw.choices(words, k=length)), add_special_tokens=False, verbose=False)
             print(json.dumps({"text": tokenizer.decode(ids[: length - 4])}), file=file)
 
@@ -44,7 +44,9 @@ def peak_gib(flags: list[str]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench-plan", description=__doc__)
     parser.add_argument("--base-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    real_model = parser.parse_args().base_model
+    parser.add_argument("--lengths", type=int, nargs="+", default=_LENGTHS)
+    arguments = parser.parse_args()
+    real_model = arguments.base_model
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -56,8 +58,8 @@ def main() -> None:
             "Qwen3 twin, every weight": (folder / "dense", "--no-use-lora"),
         }
         for title, (model, options) in cases.items():
-            for length in _LENGTHS:
-                flags = ["--base-model", str(model), *options.split(), "--precision", "fp32", "--max-steps", "3"]
+            for length in arguments.lengths:
+                flags = ["--base-model", str(model), *options.split(), "--precision", "fp32", "--max-steps", "2"]
                 flags += ["--max-seq-length", str(length), "--batch-size", "1", "--grad-accum", "1"]
                 plan = json.loads(subprocess.check_output([*_COMMAND, "plan", "--json", *flags]))
                 write_rows(folder / "text.jsonl", str(model), length)
@@ -65,7 +67,6 @@ def main() -> None:
                 peak = peak_gib([*flags, *data, "--output-dir", str(folder / "run"), "--overwrite"])
                 planned = plan["gib_per_gpu"]
                 print(f"{title:32}{length:5}  plan {planned:5.2f} GiB  peak {peak:5.2f}  {planned / peak - 1:+4.0%}")
-                print("   ", plan["gib_by_part"], flush=True)
 
 
 if __name__ == "__main__":

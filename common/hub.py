@@ -109,9 +109,10 @@ def load_stop_ids(base_model: str, config: PretrainedConfig) -> list[int]:
 
 @contextmanager
 def explained(base_model: str, part: str, *also: type[Exception]) -> Iterator[None]:
+    expected: tuple[type[Exception], ...] = (OSError, ValueError, ImportError, *also)
     try:
         yield
-    except (OSError, ValueError, ImportError, *also) as error:
+    except expected as error:
         if "trust_remote_code" in str(error):
             raise UserError(
                 f"The {part} of {base_model} needs code that comes with the model. "

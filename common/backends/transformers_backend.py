@@ -16,9 +16,11 @@ from ..console import counted, say, warn
 from ..dataset.training_data import TrainingData
 from ..engines import make_engine
 from ..errors import TrainingError, UserError
+from ..hardware import return_freed_memory
 from ..modeling.generation import generate
 from ..modeling.loading import Loader
 from ..modeling.lora import Adapter, saved_token_ids, unlearned_tokens
+from ..modeling.skeleton import decoder_layers
 from ..modeling.tree_check import why_no_tree
 from ..planner.plan import Plan, make_plan
 from ..planner.zero_config import zero_config
@@ -120,6 +122,9 @@ class TransformersBackend:
             # Stopped early, a layer would skip the hooks that release its gathered weights.
             options = {"use_reentrant": False, "early_stop": not plan.layout.shards_weights}
             self.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
+            if engine.compute.device.type == "cpu":  # or the holes that layers leave would outgrow what was saved
+                for layer in decoder_layers(self.model):
+                    layer.register_forward_pre_hook(lambda *_: return_freed_memory())
         return Stepper(engine)
 
     def _tokens_to_learn(self, data: TrainingData) -> list[int]:

@@ -89,8 +89,8 @@ class Loader:
         if self._settings.quantization != "none":
             for path, layer in projections(self.model).items():
                 if type(layer) in (nn.Linear, Conv1D):
-                    quantized = QuantizedLinear(make_codec(shape_of(layer)[::-1]), layer.bias, isinstance(layer, Conv1D))
-                    self.model.set_submodule(path, quantized)
+                    codec = make_codec(shape_of(layer)[::-1])
+                    self.model.set_submodule(path, QuantizedLinear(codec, layer.bias, isinstance(layer, Conv1D)))
             if unusual := sum(p.numel() for name, p in self.model.named_parameters() if ".experts." in name):
                 warn(f"This model's experts have an unusual layout, so {unusual:,} weights stay in floating point.")
         self.model.requires_grad_(False)

@@ -122,7 +122,8 @@ CODECS = {"none": Codec, "4bit": NF4, "8bit": Int8}
 class QuantizedLinear(nn.Linear):
     def __init__(self, codec: Codec, bias: nn.Parameter | None, stored_transposed: bool) -> None:
         super().__init__(codec.shape[1], codec.shape[0], bias=False, device="meta", dtype=codec.dtype)
-        self.codec, self.bias, self.stored_transposed = codec, bias, stored_transposed
+        self.codec, self.stored_transposed = codec, stored_transposed
+        self.register_parameter("bias", bias)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return _FrozenProduct.apply(inputs.to(self.codec.dtype), self)

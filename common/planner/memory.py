@@ -14,6 +14,9 @@ QUERIES_PER_BLOCK = {"cpu": 128, "cuda": 1024, "mps": 1024}
 # Python with torch and transformers, measured on Linux. On a GPU: its context, kernels and NCCL, by estimate.
 HOST_RUNTIME, _GPU_RUNTIME = int(0.5 * GIB), int(1.25 * GIB)
 
+# glibc leaves holes between an adapter's temporaries and what is kept. Measured as a share of the activations.
+_HOST_ALLOCATOR_HOLES = 0.25
+
 _QUANTIZED_BYTES = {"4bit": 0.5 + 1 / 64 + 4 / (64 * 256), "8bit": 1.002}
 _OPTIMIZER_BYTES = {"sgd": 0, "adafactor": 0.1}
 
@@ -163,7 +166,8 @@ class MemoryModel:
         if layout.sharding == "layers":
             per_token = min(per_token, per_token * self._busiest_share + max(kept))
         mask = 5 * QUERIES_PER_BLOCK[self.device] * longest
-        return layout.pack_tokens * (per_token + self._passing_per_token) + mask
+        holes = _HOST_ALLOCATOR_HOLES if self.device == "cpu" and self.settings.use_lora else 0
+        return (1 + holes) * layout.pack_tokens * (per_token + self._passing_per_token) + mask
 
     @cached_property
     def _kept_per_token(self) -> list[float]:
