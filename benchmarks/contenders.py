@@ -71,6 +71,9 @@ class _Stopwatch(TrainerCallback):
 def run_trl(settings: Settings, data: TrainingData, steps: Steps, options: dict[str, Any]) -> list[StepResult]:
     plan = plan_here(settings, data.longest)
     model = AutoModelForCausalLM.from_pretrained(settings.base_model, dtype=DTYPES[plan.model.precision])
+    adapted = Adapter(model, settings).peft_model
+    for module in model.modules():
+        vars(module).pop("forward", None)  # our first adapter, under PEFT's own forward
     rows = [{"input_ids": s.input_ids.tolist(), "labels": s.labels.tolist()} for step in steps for s in step]
     stopwatch = _Stopwatch()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
@@ -93,7 +96,7 @@ def run_trl(settings: Settings, data: TrainingData, steps: Steps, options: dict[
             **{"gradient_checkpointing": False, **options},
         )
         trainer = SFTTrainer(
-            model=Adapter(model, settings).peft_model,
+            model=adapted,
             args=arguments,
             train_dataset=Dataset.from_list(rows),
             processing_class=data.labeller.tokenizer,

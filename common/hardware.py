@@ -54,7 +54,7 @@ class Machine:
     device: str  # cuda, mps or cpu
     name: str
     gpus: int
-    device_memory: float  # bytes that a run can take of each GPU, or of the host if there is none
+    device_memory: float  # free bytes of each GPU (infinite if nvidia-smi cannot tell), or else of the host
     host_memory: float
     flops: float  # the peak of one device
     link_speed: float
@@ -138,7 +138,7 @@ def _nvidia_cards() -> list[tuple[str, float, float]]:
         slices = [[*rows[0][:3], "", rows[0][4]] for word in words if word.startswith("MIG-") and rows]
         rows = slices or [row for word in words for row in rows if row[0] == word or row[1].startswith(word)]
     return [
-        (name, int(free) * 2**20 if free.isdigit() else math.inf, float(capability))
+        (name, int(free) * 2**20 if free.isdigit() else math.inf, float(capability if capability[:1].isdigit() else 0))
         for _, _, name, free, capability in rows
     ]
 

@@ -1,5 +1,6 @@
 """Finds what a plan needs: the model's shapes and the machine. Training and `zen-trainer plan` both start here."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,6 +42,10 @@ def find_machine(settings: Settings, gpu_type: str | None = None, host_gib: floa
         return typical_machine(_ASSUMED_GPU, settings.gpus, host_gib)
     if machine.device == "mps" and (settings.ranks > 1 or settings.sharding != "auto"):
         machine = this_cpu()
+    if math.isinf(machine.device_memory):
+        from .modeling.device import free_gpu_memory
+
+        machine = replace(machine, device_memory=free_gpu_memory())
     if host_gib:
         memory = host_gib * GIB
         device_memory = machine.device_memory if machine.device == "cuda" else memory

@@ -91,6 +91,7 @@ def _train(settings: Settings, ranks: Ranks) -> Run:
     if not ranks.were_launched and plan.layout.sharding not in ("none", "layers"):
         _launch(plan)
         return Run(settings.output_dir)
+    plan = replace(plan, model=replace(plan.model, settings=settings))  # paths may differ between machines
     _train_here(plan, corpus, run, request, start if isinstance(start, Path) else None, ranks)
     return run
 

@@ -12,14 +12,14 @@ from tokenizers.processors import TemplateProcessing
 from common import UserError
 from common.dataset.conversation import BadRow
 from common.dataset.formats import read_conversation
-from common.dataset.index import cache_folder
+from common.bundled import cache_folder
 from common.dataset.labels import QUOTED_MARKERS, TURNS_TOO_LONG, Labeller
 
 from .helpers import chat, trained_spans, trl_template
 from .small_models import CHATML, make_tokenizer
 
 LLAMA_CPP = "llama_cpp_python-0.3.36"
-DOWNLOADS = cache_folder().parent / "test-downloads"
+DOWNLOADS = cache_folder("test-downloads")
 # Name: family, where the template is, whether it has reasoning, and the stops after an answer and after a call.
 REAL = {
     "qwen3": ("qwen", "trl", True, "<|im_end|>", "<|im_end|>"),

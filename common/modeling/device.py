@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..config import Precision
+from ..console import warn
 from ..errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -33,7 +34,13 @@ def input_device(model: Any) -> torch.device:
     return next(model.get_input_embeddings().parameters()).device
 
 
+def free_gpu_memory() -> int:
+    return torch.cuda.mem_get_info(open_device("cuda"))[0]
+
+
 def open_device(kind: str, index: int = 0) -> torch.device:
+    if kind == "cpu" and torch.cuda.is_available():
+        warn("torch sees a GPU that nvidia-smi does not list, so this run is on the CPU. Put nvidia-smi on the PATH.")
     if kind == "cuda" and index >= torch.cuda.device_count():
         raise UserError(
             f"nvidia-smi lists GPU {index}, and torch {torch.__version__} cannot use it. Check the driver and that "
