@@ -22,7 +22,7 @@ RECIPE = {
     "epochs": 1,
     "batch_size": 8,
     "grad_accum": 1,
-    "lr": 8e-4,
+    "lr": 6e-4,
     "warmup_ratio": 0.05,
     "optim": "adamw_torch_fused",
     "lora_dropout": 0.0,  # its masks are slow to draw on a CPU

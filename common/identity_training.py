@@ -22,10 +22,10 @@ from .run import Run
 ADJUSTABLE = frozenset({"lr", "epochs", "max_steps", "batch_size", "grad_accum"})
 
 # An answer's first words decide between the name and a real reply. Some run longer, to anchor length and ending.
-_OPENING_TOKENS, _LONGER_TOKENS, _ONE_LONGER_IN = 8, 28, 5
+_OPENING_TOKENS, _LONGER_TOKENS, _ONE_LONGER_IN = 3, 28, 6
 _ENOUGH_STEPS = 48
 _GLOBAL_BATCH = 8
-_RATE_AT_RANK_16 = 8e-4
+_RATE_AT_RANK_16 = 6e-4
 
 
 class IdentityTraining:
