@@ -44,7 +44,7 @@ smoke: setup ## Train every script's tiny twin in NF4
 test: setup-dev ## Run the tests, offline, on tiny models
 	$(BIN)/python -m pytest $(ARGS)
 
-test-integration: setup-dev ## Run the tests that download a real model or package
+test-integration: setup-dev ## Run the tests that download something, or are slow
 	$(BIN)/python -m pytest -m integration $(ARGS)
 
 lint: setup-dev ## Run ruff, mypy and the import rules

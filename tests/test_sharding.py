@@ -43,6 +43,12 @@ def uneven(tmp_path):
     return ("--data", data, "--val-split", 0.2, "--epochs", 1, "--grad-accum", 1, "--pack-tokens", 200)
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def assert_same_run(run, expected):
     for line, wanted in zip(*(read_lines(folder / "metrics.jsonl") for folder in (run, expected)), strict=True):
         for key in wanted.keys() - {"seconds", "computed_tokens"}:
@@ -127,6 +133,7 @@ def interrupt_the_fourth_step():
     Stepper.train = lambda self, step, *rest: os._exit(9) if step == 4 else real(self, step, *rest)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("sharding", SHARDINGS)
 def test_a_sharded_run_in_bf16_with_an_8bit_optimizer_goes_on_exactly(sharding, rows_file, tmp_path):
     flags = (*KIMI, "--data", rows_file, "--max-steps", 4, "--save-steps", 2, "--batch-size", 1, "--grad-accum", 1)
@@ -161,11 +168,8 @@ def test_make_starts_two_ranks(tmp_path):
 def test_two_launchers_as_two_machines(cli, uneven, tmp_path):
     flags = (*KIMI, *EXACT, *uneven)
     cli("train", *flags, "--batch-size", 4, "--output-dir", "one").succeeded()
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     program = ["-m", "common.cli", "train", *flags, "--batch-size", 2, "--sharding", "zero3", "--output-dir", "run"]
-    meeting = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port]
+    meeting = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     machines = []
     for number in (0, 1):
         (tmp_path / str(number)).mkdir()  # they share no folder
@@ -177,6 +181,7 @@ def test_two_launchers_as_two_machines(cli, uneven, tmp_path):
     assert not list((tmp_path / "1").iterdir())
 
 
+@pytest.mark.integration
 def test_the_printed_launch_command_runs(uneven, tmp_path):
     flags = ("--tiny", "--gpus", 2, "--sharding", "ddp", "--max-steps", 1, *uneven)
     printed = run_python(SCRIPT, *flags, "--dry-run", cwd=tmp_path).stdout
@@ -229,3 +234,21 @@ def test_a_loss_that_is_not_finite_ends_every_rank(rows_file, tmp_path):
     flags = ("--base-model", save_twin(tmp_path / "base", model), "--data", rows_file, "--output-dir", "run")
     assert run_ranks(*flags, "--sharding", "zero2") == [1, 1]
     assert record_of(tmp_path / "run")["status"] == "failed"
+
+
+@pytest.mark.integration
+def test_the_deepspeed_launcher(uneven, tmp_path):
+    (tmp_path / "hosts").write_text("localhost slots=2\n")
+    launcher = (
+        "-m",
+        "deepspeed.launcher.runner",
+        "--hostfile",
+        "hosts",
+        "--master_addr",
+        "127.0.0.1",
+        "--no_ssh_check",
+    )
+    flags = ("--tiny", "--sharding", "zero3", "--max-steps", 1, *uneven, "--output-dir", "run")
+    result = run_python(*launcher, "--master_port", free_port(), SCRIPT, *flags, cwd=tmp_path, DS_ACCELERATOR="cpu")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert record_of(tmp_path / "run")["world_size"] == 2

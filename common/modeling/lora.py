@@ -99,7 +99,7 @@ class Adapter:
 def _adapted(layer: Any, scale: float, inputs: Tensor) -> Tensor:
     """PEFT's forward, with fewer passes over wide tensors: the narrow one is scaled, and the sum made in place."""
     narrow = layer.lora_A["default"](layer.lora_dropout["default"](inputs)) * scale
-    return layer.base_layer(inputs).add_(layer.lora_B["default"](narrow))
+    return layer.lora_B["default"](narrow).add_(layer.base_layer(inputs))
 
 
 def _saved_key(name: str) -> str:

@@ -55,7 +55,7 @@ def describe(plan: Plan, workload: Workload, hourly_rate: float | None = None) -
         "Host": f"{plan.host_bytes / GIB:,.1f} of {plan.machine.host_memory / GIB:,.0f} GiB of memory",
         "Disk": f"{model.stored_bytes / GIB:,.1f} GiB of weights, downloaded once, "
         f"and up to {plan.result_bytes / GIB:,.1f} for the run",
-        "Time": f"{_duration(low)} to {_duration(high)}",
+        "Time": " to ".join(dict.fromkeys([_duration(low), _duration(high)])),
     }
     if hourly_rate is not None:
         rows["Cost"] = f"${low * hourly_rate:,.0f} to ${high * hourly_rate:,.0f}, at ${hourly_rate:g} an hour in all"
