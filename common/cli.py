@@ -4,6 +4,7 @@ Imports are late, so that --help answers at once and a missing package gets a me
 """
 
 import contextlib
+import io
 import json
 import os
 import sys
@@ -151,6 +152,8 @@ def _exit_status(command: Callable[[], None]) -> int:
     # Libraries read these when they are imported. What they would report, we check and report ourselves.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a row's letters
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

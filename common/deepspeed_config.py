@@ -32,9 +32,11 @@ def read_deepspeed_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         raise UserError(f'{path} names no ZeRO stage that is run here. Set "zero_optimization": {{"stage": 2}}, or 3.')
 
     settings = {name: config.pop(key) for key, name in _AS_SETTINGS.items() if key in config}
-    settings["sharding"] = f"zero{zero['stage']}"
+    settings["sharding"] = f"zero{int(zero['stage'])}"
     if zero["stage"] == 3:
-        settings["offload"] = _section(zero, "offload_param", path).get("device", "none") != "none"
+        if (device := _section(zero, "offload_param", path).get("device", "none")) not in ("none", "cpu", "nvme"):
+            raise UserError(f"{path}: offload_param cannot have the device {device!r}. Use cpu, nvme or none.")
+        settings["offload"] = device != "none"
     for precision in ("bf16", "fp16"):
         if _section(config, precision, path).get("enabled"):
             settings["precision"] = precision

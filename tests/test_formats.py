@@ -274,3 +274,15 @@ def test_an_oversized_row_is_refused(check, tmp_path, monkeypatch):
     data = write_rows(tmp_path / "rows.jsonl", [chat("a", "b" * 500), chat("a", "b")])
     check(data).refused("line 1", "over the limit")
     assert [row["row"] for row in check(data, "--skip-bad-rows", "--dump").sequences] == [1]
+
+
+def test_spaces_after_a_tables_commas_belong_to_the_text_only_if_the_header_has_none(check, tmp_path):
+    tables = {
+        "clean": "question,answer\nSum?,3\n",
+        "typed": "question, answer\nSum?, 3\n",
+        "meant": "question,answer\nSum?, 3\n",
+    }
+    for name, text in tables.items():
+        (tmp_path / f"{name}.csv").write_text(text)
+    clean, typed, meant = (check(f"{name}.csv", "--dump").sequences for name in tables)
+    assert clean == typed != meant

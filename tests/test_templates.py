@@ -10,9 +10,9 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 
 from common import UserError
+from common.bundled import cache_folder
 from common.dataset.conversation import BadRow
 from common.dataset.formats import read_conversation
-from common.bundled import cache_folder
 from common.dataset.labels import QUOTED_MARKERS, TURNS_TOO_LONG, Labeller
 
 from .helpers import chat, trained_spans, trl_template
@@ -84,6 +84,11 @@ def test_each_turn_follows_exactly_the_prompt_of_a_server(name):
     labeller, (_, _, has_reasoning, answer_stop, call_stop) = labeller_for(name), REAL[name]
     for seed in range(25):
         messages = agent_trace(seed, has_reasoning)
+        if "Nemo" in name and messages[0]["role"] == "system" and messages[-2]["role"] == "tool":
+            # Its template prints the system prompt only where a question is the last message.
+            with pytest.raises(BadRow, match="would drop a system message"):
+                label(labeller, {"messages": messages, "tools": TOOLS})
+            continue
         turns = [position for position, message in enumerate(messages) if message["role"] == "assistant"]
         for (before, text), position in zip(
             spans_of(labeller, {"messages": messages, "tools": TOOLS}), turns, strict=True

@@ -240,7 +240,9 @@ def _table_rows(text: IO[str], path: Path, known_columns: Collection[str]) -> Ro
     if not "".join(top).strip():
         return
     skipped, delimiter = _find_header(top, path, known_columns)
-    reader = csv.reader(itertools.chain(top[skipped:], remaining), delimiter=delimiter, strict=True)
+    is_spaced = f"{delimiter} " in top[skipped]  # typed by hand, as "question, answer"
+    rows = itertools.chain(top[skipped:], remaining)
+    reader = csv.reader(rows, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     header = [column_name(cell) for cell in next(reader)]
     if repeated := [name for name in header if name in known_columns and header.count(name) > 1]:
         raise UserError(f"{path}, line {skipped + 1}: two columns are called {repeated[0]!r}. Rename one.")
