@@ -62,13 +62,15 @@ def prepare(path: str, arguments: argparse.Namespace) -> tuple[Settings, Trainin
 
 
 def draw_steps(data: TrainingData, size: int, count: int) -> Steps:
-    """A warm-up step, then `count` timed ones. TRL counts sequences, so each step has `size` of them."""
+    """A short warm-up step, then `count` timed ones. TRL counts sequences, so each step has `size` of them."""
     sequences: list[TokenSequence] = []
     step = 0
-    while len(sequences) < size * (count + 1):
+    while len(sequences) < size * count:
         step += 1
         sequences += data.step(step, size)
-    return [sequences[start : start + size] for start in range(0, size * (count + 1), size)]
+    ends = [sequence.input_ids[-12:].tolist() for sequence in sequences[:size]]
+    warm_up = [TokenSequence.of(ids, [False] + [True] * (len(ids) - 1)) for ids in ends]
+    return [warm_up, *(sequences[start : start + size] for start in range(0, size * count, size))]
 
 
 def compare(name: str, path: str, arguments: argparse.Namespace) -> dict[str, Any]:
@@ -80,6 +82,7 @@ def compare(name: str, path: str, arguments: argparse.Namespace) -> dict[str, An
     print(f"  {tokens:,.0f} tokens a step, {distinct:,.0f} of them distinct")
 
     seconds: dict[str, float] = {}
+    run_product(settings, data, steps[1:2])  # or the first contender alone would pay for growing the heap
     ours = run_product(settings, data, steps)
     for contender in (PRODUCT, *TRL_SETTINGS):
         results = ours if contender == PRODUCT else run_trl(settings, data, steps, TRL_SETTINGS[contender])

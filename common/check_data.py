@@ -21,6 +21,7 @@ from .dataset.labels import Labeller
 from .dataset.order import StepOrder
 from .dataset.packing import pack_sequences
 from .dataset.sources import Split
+from .dataset.summary import announce_unread
 from .dataset.tally import Tally
 from .dataset.training_data import label_item, nothing_to_train, split_items
 from .errors import printable
@@ -91,6 +92,7 @@ class DataCheck:
             "supervised_tokens": tally.totals["supervised_tokens"],
             "sequences": self._lengths.total(),
             "shapes": dict(corpus.shapes),
+            "unread_columns": corpus.unread_columns,
             "notes": dict(corpus.notes + tally.notes),
             "splits": {split: len(items) for split, items in splits.items()},
             "duplicates": int(self._kept.sum()) - len(np.unique(corpus.digests[self._kept])),
@@ -104,6 +106,7 @@ class DataCheck:
     def show(self) -> None:
         figures = self.figures()
         _show_figures(figures, self._settings.global_batch)
+        announce_unread(self._corpus.unread_columns)
         for item in np.flatnonzero(self._kept)[:_SAMPLE_ROWS].tolist():
             file, line = self._corpus.locate(item)
             sequences = self._label_again(item)

@@ -169,6 +169,8 @@ def _explain(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "extra_forbidden":
         return f"Unknown setting {name!r}. {suggest(name, SETTING_NAMES)}"
     cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if problem["type"] in ("int_parsing", "int_from_float"):
+        cause = "it should be a whole number" + " (for part of an epoch, use --max-steps)" * (name == "epochs")
     return f"{flag_for(name)} cannot be {problem['input']!r}: {cause}."
 
 

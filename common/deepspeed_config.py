@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from .config import Settings
 from .errors import UserError, first_line
 
 _AS_SETTINGS = {
@@ -11,10 +12,10 @@ _AS_SETTINGS = {
     "gradient_accumulation_steps": "grad_accum",
     "gradient_clipping": "max_grad_norm",
 }
+_SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _OURS = {
     "optimizer": "--optim and --lr",
     "scheduler": "--schedule and --warmup-ratio",
-    "train_batch_size": "--batch-size and --grad-accum",
     "torch_autocast": "--precision",
     "managed_gradient_accumulation": "--grad-accum",
 }
@@ -42,14 +43,35 @@ def read_deepspeed_config(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             settings["precision"] = precision
         config.pop(precision, None)
     # As transformers' examples write them, with every value left to the trainer.
-    for key, kind in (("optimizer", "AdamW"), ("scheduler", "WarmupDecayLR")):
-        if config.get(key) == {"type": kind, "params": {}}:
-            del config[key]
-            settings |= {"schedule": "linear"} if key == "scheduler" else {}
+    if config.get("optimizer") == {"type": "AdamW", "params": {}}:
+        del config["optimizer"]
+    for kind, schedule in _SCHEDULES.items():
+        if config.get("scheduler") == {"type": kind, "params": {}}:
+            del config["scheduler"]
+            settings["schedule"] = schedule
     for key, flags in _OURS.items():
         if key in config:
             raise UserError(f"{path} sets {key!r}, which would compete with {flags}. Remove it, and use those.")
     return settings, config
+
+
+def with_its_total_batch(settings: Settings) -> Settings:
+    """Honours `train_batch_size`, which can be divided only once the number of ranks is known."""
+    path = settings.deepspeed_config
+    total = path and read_deepspeed_config(path)[1].get("train_batch_size")
+    if total is None or total == settings.global_batch:
+        return settings
+    factors = {"batch_size": 1, "grad_accum": 1}
+    factors |= {name: getattr(settings, name) for name in factors if name in settings.given}
+    fixed = settings.ranks * factors["batch_size"] * factors["grad_accum"]
+    left_open = next((name for name in factors if name not in settings.given), None)
+    if not isinstance(total, int) or total < 1 or total % fixed or left_open is None:
+        raise UserError(
+            f"{path} has a train_batch_size of {total!r}, which is not batch size x accumulation x "
+            f'{settings.ranks} ranks. Set it to "auto".'
+        )
+    chosen = factors | {left_open: total // fixed}
+    return settings.model_copy(update={**chosen, "given": settings.given.union(chosen)})
 
 
 def _section(config: dict[str, Any], key: str, path: Path) -> dict[str, Any]:

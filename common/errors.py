@@ -16,6 +16,9 @@ class TrainingError(RuntimeError):
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, or lists them all."""
     words = sorted(known)
+    longer = [known_word for known_word in words if known_word.startswith(f"{word.lower()}-")]
+    if len(longer) > 1:
+        return f"Did you mean {' or '.join(map(repr, longer))}?"
     nearest = difflib.get_close_matches(word.lower(), words, n=1, cutoff=0.5)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(words)}."
 

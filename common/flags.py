@@ -48,12 +48,12 @@ class Parser(argparse.ArgumentParser):
 
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
-    def positive_number(text: str) -> float:
+    def number(text: str) -> float:
         if not 0 < (value := kind(text)) < 1e15:
-            raise ValueError(text)
+            raise argparse.ArgumentTypeError(f"it must be a number above zero, not {text}")
         return value
 
-    return positive_number
+    return number
 
 
 def _metavar(kinds: tuple[Any, ...]) -> str:

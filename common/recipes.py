@@ -6,7 +6,7 @@ from typing import Any
 
 from .bundled import bundled_file
 from .config import Settings, flag_for, validate
-from .console import say
+from .console import say, warn
 from .deepspeed_config import read_deepspeed_config
 from .errors import UserError, suggest
 from .models import FAMILY_VARIANTS, get_model_config
@@ -58,6 +58,8 @@ def _given(flags: Mapping[str, Any]) -> Values:
         typed = {"use_lora": True, **typed, "quantization": "4bit" if quantization == "none" else quantization}
     if "epochs" in typed and "max_steps" not in typed:
         given.pop("max_steps", None)  # both set the run's length, and a flag outranks the file
+    elif "epochs" in typed:
+        warn("--max-steps sets the run's length, so --epochs has no effect.")
     return _with_deepspeed_config(given | typed)
 
 

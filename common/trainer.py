@@ -23,7 +23,7 @@ from .dataset.index import BAD_ROW
 from .dataset.labels import Labeller, read_template
 from .dataset.summary import announce, announce_losses
 from .dataset.training_data import TrainingData
-from .deepspeed_config import read_deepspeed_config
+from .deepspeed_config import read_deepspeed_config, with_its_total_batch
 from .errors import UserError
 from .hardware import this_machine
 from .identity_training import ADJUSTABLE, IdentityTraining
@@ -48,7 +48,9 @@ _FINISHED = "finished"
 def train(settings: Settings) -> Run:
     """In one process; as the launcher of several ranks; or as one of those ranks."""
     ranks = Ranks.from_environment()
-    settings = ranks.applied_to(settings)
+    settings = with_its_total_batch(ranks.applied_to(settings))
+    if settings.nnodes > 1 and not settings.master_addr and not ranks.were_launched:
+        raise UserError("--nnodes needs --master-addr, the address at which the others reach machine 0.")
     if not ranks.is_first:
         silence()
     if ranks.were_launched and not settings.dry_run:
@@ -124,8 +126,6 @@ def _plan_for_weights(settings: Settings, ranks: Ranks) -> Plan:
 
 def _launch(plan: Plan) -> None:
     settings = plan.settings
-    if settings.nnodes > 1 and not settings.master_addr:
-        raise UserError("--nnodes needs --master-addr, the address at which the others reach machine 0.")
     place = "one for each GPU" if plan.machine.device == "cuda" else "on the CPU, since this machine has no NVIDIA GPU"
     say(f"Starting {settings.gpus} of {settings.ranks} ranks, {place}.")
     launch(settings)
@@ -155,8 +155,8 @@ def _train_here(
     if checkpoint and not all(ranks.from_all(checkpoint.exists())):
         raise UserError(f"Not every machine has {checkpoint}. Copy it to each, or use a shared --output-dir.")
 
-    say(f"Resuming from {checkpoint}." if checkpoint else f"Loading {settings.base_model}.")
     backend = make_backend(plan, config, ranks)
+    say(f"Resuming from {checkpoint}." if checkpoint else f"Loading {settings.base_model}.")
     backend.load(data, checkpoint)
     run.start(request, resume=checkpoint is not None)
     try:

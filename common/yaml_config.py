@@ -45,7 +45,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
     for key, value in _load(path).items():
         name = str(key).replace("-", "_")
         if name not in known:
-            raise UserError(f"{path}: unknown key {key!r}. {suggest(name, known)}")
+            remedy = "Settings are not nested in sections." if isinstance(value, dict) else suggest(name, known)
+            raise UserError(f"{path}: unknown key {key!r}. {remedy}")
         if value is not None:
             _set(values, RENAMED.get(name, name), value, path)
     try:

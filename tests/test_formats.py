@@ -286,3 +286,17 @@ def test_spaces_after_a_tables_commas_belong_to_the_text_only_if_the_header_has_
         (tmp_path / f"{name}.csv").write_text(text)
     clean, typed, meant = (check(f"{name}.csv", "--dump").sequences for name in tables)
     assert clean == typed != meant
+
+
+def test_quotes_in_plain_tsv_are_text(check, tmp_path):
+    (tmp_path / "plain.tsv").write_text('question\tanswer\nWhat?\t"Hi" he said\nNext?\tYes\n')
+    rows = [{"question": "What?", "answer": '"Hi" he said'}, {"question": "Next?", "answer": "Yes"}]
+    assert (
+        check("plain.tsv", "--dump").sequences == check(write_rows(tmp_path / "same.jsonl", rows), "--dump").sequences
+    )
+
+
+def test_columns_that_are_not_read_are_named(check, train, tmp_path):
+    data = write_rows(tmp_path / "quiz.jsonl", [{"question": "Pick", "Choices": ["red", "blue"], "answer": "red"}])
+    assert check(data, "--json").figures["unread_columns"] == ["choices"]
+    assert "not read: choices" in train("--data", data, "--max-steps", 1).succeeded().out

@@ -158,3 +158,20 @@ def test_this_machines_gpus(tmp_path, monkeypatch, cli):
 )
 def test_bad_input(cli, arguments, phrase):
     cli(*arguments.split()).refused(phrase)
+
+
+def test_a_deepspeed_config_as_people_write_them(cli, tmp_path):
+    config = {
+        "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"},
+        "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
+        "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": "auto"}},
+        "train_batch_size": 12,
+        "gradient_accumulation_steps": 2,
+    }
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    command = ("train", "--tiny", "--deepspeed-config", "ds.json", "--dry-run", "--gpus")
+    printed = cli(*command, 2).succeeded().out
+    assert all(part in printed for part in ('"batch_size": 3', '"schedule": "constant"', "sharding zero2"))
+    cli(*command, 4).refused("train_batch_size of 12")
+    (tmp_path / "ds.json").write_text(json.dumps(config | {"optimizer": {"type": "Lamb"}}))
+    cli(*command, 2).refused("--optim")

@@ -91,7 +91,7 @@ def test_a_yaml_file_with_every_earlier_field_loads(use_lora):
         ("learning_rte: 1e-4", "Did you mean 'learning_rate'"),
         ("lr: 1e-4\nlearning_rate: 2e-4", "under two names"),
         ("num_epochs: true", "not a switch"),
-        ("num_epochs: 1.5", "integer"),
+        ("num_epochs: 1.5", "whole number"),
         ("fp16: true\nbf16: true", "both"),
         ("quantization_bits: 3", "4 or 8"),
         ("quantization_bits: 8", "no effect"),

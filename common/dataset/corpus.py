@@ -10,7 +10,7 @@ import xxhash
 from ..config import Settings
 from ..errors import UserError, suggest
 from .conversation import Conversation
-from .formats import parse_columns, parse_pairs
+from .formats import FIELDS, parse_columns, parse_pairs
 from .index import FileIndex, ReadOptions, name_key
 from .order import shuffled
 from .packing import Indices
@@ -35,7 +35,7 @@ class Corpus:
         )
         sources = find_sources(settings.data)
         self.files = [FileIndex(source.path, options) for source in sources]
-        self._check_columns(options)
+        self.unread_columns = self._check_columns(options)
         self._first_items = np.cumsum([0, *(len(file.entries) for file in self.files)])
         self._first_rows = np.cumsum([0, *(file.summary.rows for file in self.files)])
         self.rows = int(self._first_rows[-1])
@@ -98,11 +98,14 @@ class Corpus:
         self.dropped += Counter({reason: len(np.unique(rows[before])) - len(np.unique(rows[after]))})
         self.splits[split] = after
 
-    def _check_columns(self, options: ReadOptions) -> None:
+    def _check_columns(self, options: ReadOptions) -> list[str]:
+        """Returns the columns that no shape reads."""
         present = {column_name(column) for file in self.files for column in file.summary.columns}
-        for column in (*options.columns.values(), *(column for column, _ in options.where)):
+        named = [*options.columns.values(), *(column for column, _ in options.where)]
+        for column in named:
             if column not in present:
                 raise UserError(f"No row has a column {column!r}. {suggest(column, present)}")
+        return sorted(present.difference(FIELDS, named, ["model", ""]))
 
     def _separate_splits(self) -> None:
         pairs: list[tuple[Split, Split]] = [("train", "validation"), ("train", "test"), ("validation", "test")]

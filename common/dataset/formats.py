@@ -36,7 +36,9 @@ def parse_columns(pairs: Sequence[str]) -> dict[str, str]:
     columns = {field: column_name(column) for field, column in parse_pairs("--column", pairs)}
     for field in columns:
         if field not in FIELDS:
-            raise UserError(f"--column takes FIELD=COLUMN, and {field!r} is no field. {suggest(field, FIELDS)}")
+            swapped = f"Swap them: --column {columns[field]}={field}" if columns[field] in FIELDS else None
+            remedy = swapped or suggest(field, FIELDS)
+            raise UserError(f"--column takes FIELD=COLUMN, and {field!r} is no field. {remedy}")
     return columns
 
 
@@ -132,6 +134,8 @@ def _give_reasoning(messages: list[Message], reasoning: str) -> None:
 def _unknown_shape(row: Row) -> BadRow:
     if not row.keys().isdisjoint(_CHAT):
         return BadRow("its messages are null")
+    if len(row) == 1 and isinstance(inner := next(iter(row.values())), list) and inner:
+        return BadRow(f"it is a list under the key {next(iter(row))!r}; if those are the rows, save that list alone")
     keys = ", ".join(repr(key[:30]) for key in list(row)[:12]) or "none"
     return BadRow(
         f"its keys ({keys}) make no known shape: 'messages', 'conversations', 'text', or a question with an answer "

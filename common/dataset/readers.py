@@ -14,6 +14,7 @@ from typing import IO, Any
 
 import zstandard
 
+from ..console import warn
 from ..errors import UserError, first_line
 from .conversation import BadRow
 
@@ -241,7 +242,8 @@ def _table_rows(text: IO[str], path: Path, known_columns: Collection[str]) -> Ro
         return
     skipped, delimiter = _find_header(top, path, known_columns)
     is_spaced = f"{delimiter} " in top[skipped]  # typed by hand, as "question, answer"
-    rows = itertools.chain(top[skipped:], remaining)
+    latest = ""
+    rows = ((latest := row) for row in itertools.chain(top[skipped:], remaining))
     reader = csv.reader(rows, delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     header = [column_name(cell) for cell in next(reader)]
     if repeated := [name for name in header if name in known_columns and header.count(name) > 1]:
@@ -253,8 +255,10 @@ def _table_rows(text: IO[str], path: Path, known_columns: Collection[str]) -> Ro
         except StopIteration:
             return
         except csv.Error as error:
-            # A stray quote swallows the lines after it, so skipping "the row" would lose them uncounted.
-            raise UserError(f"{path}, line {line}: broken quotes ({error}). Write a quote in a cell twice.") from error
+            cells = latest.rstrip("\r\n").split("\t")  # plain TSV has no quoting: a quote is just text
+            if delimiter != "\t" or skipped + reader.line_num != line or len(cells) != len(header):
+                # A stray quote swallows the lines after it, so skipping "the row" would lose them uncounted.
+                raise UserError(f"{path}, line {line}: broken quotes. Write a quote in a cell twice.") from error
         if not any(cell.strip() for cell in cells) or [column_name(cell) for cell in cells] == header:
             continue
         if any(cell.strip() for cell in cells[len(header) :]):
@@ -287,6 +291,8 @@ def _document(text: IO[str], path: Path) -> Rows:
     content = text.read(MAX_ROW_CHARACTERS + 1)
     if len(content) > MAX_ROW_CHARACTERS:
         raise UserError(f"{path}: a text file is one row, and {_TOO_LARGE}. Split it into several files.")
+    if content.lstrip("[ \n").startswith('{"'):
+        warn(f"{path} looks like JSON, and is read as one plain text. To read its rows, name it .jsonl.")
     yield 1, {"text": content}
 
 

@@ -5,12 +5,15 @@ from ..console import counted, say, warn
 from .labels import WITH_REASONING
 from .training_data import TrainingData
 
+_COLUMNS_NAMED = 12
+
 
 def announce(data: TrainingData, settings: Settings) -> None:
     summary = data.summary()
     if settings.data:
         shapes = ", ".join(data.corpus.shapes)
         say(f"Read {counted(summary['rows'], 'row')} ({shapes}), and kept {summary['conversations']:,}.")
+        announce_unread(data.corpus.unread_columns)
     say(
         "Conversations: "
         + ", ".join(f"{summary[s]:,} {s}" for s in ("train", "validation", "test") if summary[s])
@@ -23,6 +26,12 @@ def announce(data: TrainingData, settings: Settings) -> None:
         say("Too few distinct conversations to hold any out, so there will be no validation loss.")
     if settings.stage == "thinking" and WITH_REASONING not in summary["notes"]:
         warn("--stage thinking trains reasoning, and no kept row has any. Only answers will be trained.")
+
+
+def announce_unread(columns: list[str]) -> None:
+    if columns:
+        more = f" and {len(columns) - _COLUMNS_NAMED:,} more" if len(columns) > _COLUMNS_NAMED else ""
+        say(f"Columns that are not read: {', '.join(columns[:_COLUMNS_NAMED])}{more}. --column FIELD=COLUMN reads one.")
 
 
 def announce_losses(data: TrainingData, settings: Settings) -> None:

@@ -57,7 +57,7 @@ def describe(plan: Plan, workload: Workload, hourly_rate: float | None = None) -
         f"and up to {plan.result_bytes / GIB:,.1f} for the run",
         "Time": " to ".join(dict.fromkeys([_duration(low), _duration(high)])),
     }
-    if hourly_rate is not None:
+    if hourly_rate is not None and plan.fits:
         rows["Cost"] = f"${low * hourly_rate:,.0f} to ${high * hourly_rate:,.0f}, at ${hourly_rate:g} an hour in all"
     rows["Assumed"] = "; ".join(assumptions(plan, workload))
     return "\n".join(["Plan", *(f"  {name:10}{text}" for name, text in rows.items())])

@@ -33,4 +33,5 @@ def zero_config(plan: Plan) -> dict[str, Any]:
         "managed_gradient_accumulation": False,
         "train_micro_batch_size_per_gpu": settings.batch_size * settings.grad_accum,
         "gradient_accumulation_steps": 1,
+        "train_batch_size": settings.global_batch,
     }
