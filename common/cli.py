@@ -4,6 +4,7 @@ Imports are late, so that --help answers at once and a missing package gets a me
 """
 
 import contextlib
+import gc
 import io
 import json
 import os
@@ -152,6 +153,7 @@ def _exit_status(command: Callable[[], None]) -> int:
     # Libraries read these when they are imported. What they would report, we check and report ourselves.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    gc.set_threshold(20_000)  # at the default, the collector spends over a second on the libraries as they load
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack a row's letters
     if not sys.stderr.isatty():

@@ -11,6 +11,7 @@ from common.dataset.conversation import TokenSequence
 from common.dataset.packing import deal, pack_sequences
 from common.modeling.attention import Tree, tree_attention
 from common.modeling.device import Compute
+from common.modeling.dropout import drop
 from common.modeling.lora import Adapter
 from common.modeling.loss import reference_loss, tree_loss
 from common.modeling.tree_check import why_no_tree
@@ -196,3 +197,12 @@ def test_logits_never_exist_for_a_whole_sequence():
 )
 def test_what_the_tree_cannot_serve_is_named(model_type, changes, reason):
     assert reason in why_no_tree(make_model(model_type, **changes), CPU, 512)
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.5])
+def test_dropout_drops_its_share_everywhere_and_keeps_the_mean(rate):
+    torch.manual_seed(0)
+    kept, factor = drop(torch.ones(50_001, 4, 3), rate, training=True)
+    assert (1 - kept.mean(dim=0)).numpy() == pytest.approx(rate, abs=0.01)
+    assert float(kept.mean()) * factor == pytest.approx(1, abs=0.005)
+    assert drop(torch.ones(100), rate, training=False)[0].all()

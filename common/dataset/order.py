@@ -18,7 +18,8 @@ def hold_out(items: Indices, digests: NDArray[np.uint64], count: int, seed: int)
     """(The rest, at most `count` held out.) Copies of a conversation stay together, so none is on both sides."""
     if not count:
         return items, items[:0]
-    kinds, copies = np.unique(digests[items], return_counts=True)
+    own = digests[items]
+    kinds, copies = np.unique(own, return_counts=True)
     chosen = []
     for kind in np.random.default_rng([seed, _SPLIT_STREAM]).permutation(len(kinds)):
         if copies[kind] <= count:
@@ -26,7 +27,10 @@ def hold_out(items: Indices, digests: NDArray[np.uint64], count: int, seed: int)
             count -= int(copies[kind])
             if not count:
                 break
-    held = np.isin(digests[items], np.array(chosen, dtype=np.uint64))
+    wanted = np.array(chosen, dtype=np.uint64)
+    # isin would sort all of the digests. Their last bits rule out most of them first.
+    held = np.isin(own.astype(np.uint16), wanted.astype(np.uint16), kind="table")
+    held[held] = np.isin(own[held], wanted)
     return items[~held], items[held]
 
 

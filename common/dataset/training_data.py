@@ -22,7 +22,7 @@ from .sources import Split
 from .tally import Tally
 
 WHOLE_UP_TO = (20_000, 16 * 2**20)  # conversations, and their bytes
-SAMPLE_UP_TO = (2_000, 4 * 2**20)
+SAMPLE_UP_TO = (500, 4 * 2**20)
 
 
 def label_item(corpus: Corpus, labeller: Labeller, item: int, skip_bad_rows: bool, tally: Tally) -> Example:
@@ -166,7 +166,7 @@ class TrainingData:
         """Tokenizes all of the data, and says so, or else a sample of it."""
         corpus = self.corpus
         items = np.concatenate(list(corpus.splits.values()))
-        sizes = corpus.sizes(items)
+        sizes = corpus.sizes(items[: WHOLE_UP_TO[0] + SAMPLE_UP_TO[0]])
         whole = bool(len(items) <= WHOLE_UP_TO[0] and sizes.sum() <= WHOLE_UP_TO[1])
         if not whole:
             count = min(SAMPLE_UP_TO[0], int(np.searchsorted(np.cumsum(sizes), SAMPLE_UP_TO[1])) + 1)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ..planner.architecture import Projection, group_size
+from .dropout import drop
 from .quantization import Codec
 
 MakeCodec = Callable[[tuple[int, ...]], Codec]
@@ -56,11 +57,12 @@ class ExpertAdapter(nn.Module):
         super().__init__()
         self.lora_A = nn.Parameter(torch.empty(experts, rank, shape.inputs, device="meta"))
         self.lora_B = nn.Parameter(torch.empty(experts, shape.outputs, rank, device="meta"))
-        self.scale, self.dropout = scale, nn.Dropout(dropout)
+        self.scale, self.dropout = scale, dropout
 
     def forward(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
-        each = zip(self.dropout(rows).split(counts), self.lora_A.unbind(), self.lora_B.unbind(), strict=True)
-        return torch.cat([linear(linear(own, a) * self.scale, b) for own, a, b in each if len(own)])
+        kept, factor = drop(rows, self.dropout, self.training)
+        each = zip(kept.split(counts), self.lora_A.unbind(), self.lora_B.unbind(), strict=True)
+        return torch.cat([linear(linear(own, a) * (self.scale * factor), b) for own, a, b in each if len(own)])
 
 
 class RoutedProjection(nn.Module):

@@ -19,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from ..config import Settings
 from ..errors import UserError
 from ..planner.architecture import select_targets
+from .dropout import drop
 from .experts import ExpertAdapter, GroupedExperts
 from .skeleton import projections
 
@@ -55,7 +56,7 @@ class Adapter:
                 )
         for module in model.modules():
             if isinstance(module, LoraLayer):
-                module.forward = partial(_adapted, module, settings.alpha / settings.lora_rank)
+                module.forward = partial(_adapted, module, settings.alpha / settings.lora_rank, settings.lora_dropout)
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and not parameter.is_meta and (self._start or ".lora_" in name):
                 parameter.data = self.first_value(name, parameter.shape).to(parameter.device)
@@ -96,9 +97,10 @@ class Adapter:
         )
 
 
-def _adapted(layer: Any, scale: float, inputs: Tensor) -> Tensor:
+def _adapted(layer: Any, scale: float, dropout: float, inputs: Tensor) -> Tensor:
     """PEFT's forward, with fewer passes over wide tensors: the narrow one is scaled, and the sum made in place."""
-    narrow = layer.lora_A["default"](layer.lora_dropout["default"](inputs)) * scale
+    kept, factor = drop(inputs, dropout, layer.training)
+    narrow = layer.lora_A["default"](kept) * (scale * factor)
     return layer.lora_B["default"](narrow).add_(layer.base_layer(inputs))
 
 

@@ -180,7 +180,7 @@ class MemoryModel:
         # A gated MLP keeps its gate, the gate's activation and what they multiply.
         total += self._bytes * sum(3 * p.inputs for path, p in layer.projections.items() if _ends_mlp(path, p, hidden))
         learning = {path: p for path, p in layer.projections.items() if path in self._targets or not settings.use_lora}
-        dropped = self._bytes + (self._bytes if self.device == "cpu" else 1)  # a copy and its mask
+        dropped = self._bytes + 1  # a copy and its mask
         if settings.use_lora and settings.lora_dropout:
             total += dropped * sum(p.inputs for p in learning.values())
         else:  # siblings share one input
