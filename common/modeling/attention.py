@@ -19,6 +19,8 @@ from ..planner.memory import QUERIES_PER_BLOCK
 
 TREE_ATTENTION = "zen_tree"
 _UNHANDLED = {"softcap": "soft-capped attention", "s_aux": "attention sinks", "position_bias": "a position bias"}
+_CPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_CPU_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 class TreeUnsupported(Exception):
@@ -70,34 +72,57 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: floa
 
 
 class _TreeAttention(torch.autograd.Function):
-    """Keeps only q, k and v, and redoes each block in the backward pass, so that memory is linear in the length."""
+    """Keeps nothing that grows with a block's keys, so that memory is linear in the length.
+
+    The CPU's flash kernel goes back from each row's log-sum. With any other kernel, the backward pass redoes a block.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: Tree, scale: float | None, window: int | None
     ) -> Tensor:
-        ctx.save_for_backward(query, key, value)
         ctx.tree, ctx.scale, ctx.window = tree, scale, window
         output = query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
+        on_cpu_flash = (
+            query.device.type == "cpu" and query.shape[3] == value.shape[3] and torch.backends.cuda.flash_sdp_enabled()
+        )
+        log_sums = []
         for block in tree.blocks:
-            inputs = _block_inputs(block, query, key, value)
-            output[:, block.queries] = _attend(*inputs, tree.mask(block, window), scale).transpose(1, 2)
+            inputs, mask = _block_inputs(block, query, key, value), tree.mask(block, window)
+            if on_cpu_flash:
+                attended, log_sum = _CPU_FLASH(*inputs, attn_mask=_additive(mask, query), scale=scale)
+                log_sums.append(log_sum)
+            else:
+                attended = _attend(*inputs, mask, scale)
+            output[:, block.queries] = attended.transpose(1, 2)
+        ctx.save_for_backward(query, key, value, *((output, *log_sums) if on_cpu_flash else ()))
         return output
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value = ctx.saved_tensors
+        query, key, value, *results = ctx.saved_tensors
         query_grad = torch.empty_like(query)
         key_grad, value_grad = (torch.zeros(t.shape, dtype=torch.float32, device=t.device) for t in (key, value))
-        for block in ctx.tree.blocks:
-            inputs = [tensor.detach().requires_grad_() for tensor in _block_inputs(block, query, key, value)]
-            with torch.enable_grad():
-                output = _attend(inputs[0], inputs[1], inputs[2], ctx.tree.mask(block, ctx.window), ctx.scale)
-            grads = torch.autograd.grad(output, inputs, output_grad[:, block.queries].transpose(1, 2))
+        for number, block in enumerate(ctx.tree.blocks, 1):
+            inputs, mask = _block_inputs(block, query, key, value), ctx.tree.mask(block, ctx.window)
+            block_grad = output_grad[:, block.queries].transpose(1, 2)
+            if results:
+                kept = results[0][:, block.queries].transpose(1, 2), results[number]
+                options = {"attn_mask": _additive(mask, query), "scale": ctx.scale}
+                grads = _CPU_FLASH_BACKWARD(block_grad, *inputs, *kept, 0.0, False, **options)
+            else:
+                leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+                with torch.enable_grad():
+                    output = _attend(leaves[0], leaves[1], leaves[2], mask, ctx.scale)
+                grads = torch.autograd.grad(output, leaves, block_grad)
             query_grad[:, :, block.queries] = grads[0]
             key_grad.index_add_(2, block.keys, grads[1].float())
             value_grad.index_add_(2, block.keys, grads[2].float())
         return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype), None, None, None
+
+
+def _additive(visible: Tensor, like: Tensor) -> Tensor:
+    return torch.where(visible, like.new_zeros(()), -torch.inf)
 
 
 def _block_inputs(block: Block, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:

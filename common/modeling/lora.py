@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -47,7 +48,9 @@ class Adapter:
         if self._token_rows and not self._linear:
             raise UserError("Control tokens cannot be trained with experts alone. Add --lora-targets attention.")
 
-        self.peft_model = get_peft_model(model, self._config()) if self._linear else None
+        # No layer here is one of bitsandbytes' own, and PEFT would spend over a second importing it to find that out.
+        with mock.patch.multiple("peft.tuners.lora.model", is_bnb_available=_no, is_bnb_4bit_available=_no):
+            self.peft_model = get_peft_model(model, self._config()) if self._linear else None
         for path in self._routed:
             for projection in (routed[path].gate_up_proj, routed[path].down_proj):
                 rank, dropout = settings.lora_rank, settings.lora_dropout
@@ -95,6 +98,10 @@ class Adapter:
             fan_in_fan_out=self._is_conv1d,
             trainable_token_indices=self._token_rows,
         )
+
+
+def _no() -> bool:
+    return False
 
 
 def _adapted(layer: Any, scale: float, dropout: float, inputs: Tensor) -> Tensor:
