@@ -9,8 +9,8 @@ FLAGS = $(call flag,--data,DATA) $(call flag,--output-dir,OUTPUT) $(call flag,--
 	$(call flag,--gpus,GPUS) $(call flag,--nnodes,NNODES) $(call flag,--node-rank,NODE_RANK) \
 	$(call flag,--master-addr,MASTER_ADDR) $(call flag,--master-port,MASTER_PORT) $(if $(filter-out 0,$(TINY)),--tiny) $(ARGS)
 
-.PHONY: help setup setup-dev demo 4b coder-flash coder-max family smoke test test-integration lint \
-	bench bench-data bench-load bench-plan
+.PHONY: help setup setup-dev setup-unsloth demo 4b coder-flash coder-max family all-models smoke test \
+	test-integration test-autotrain lint bench bench-data bench-load bench-plan
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' Makefile
@@ -22,6 +22,9 @@ setup: ## Create .venv for this hardware and install the project
 
 setup-dev:
 	@$(PYTHON) tools/setup_env.py --hardware $(HARDWARE) --dev
+
+setup-unsloth: ## Add Unsloth to .venv, for one NVIDIA GPU
+	@$(PYTHON) tools/setup_env.py --hardware $(HARDWARE) --unsloth
 
 demo: setup ## Teach SmolLM2-135M that it is Zen Nano, and show answers before and after
 	@$(BIN)/zen-trainer demo $(FLAGS)
@@ -38,6 +41,9 @@ coder-max: setup ## Train Zen Coder Max (Kimi K2)
 family: setup ## Train a member of the Zen family with LoRA
 	@$(BIN)/python scripts/train_family.py --use-lora $(call flag,--model,MODEL) $(call flag,--stage,STAGE) $(FLAGS)
 
+all-models: setup ## Train the four Zen Coder models that fit, one after another
+	@$(BIN)/zen-trainer train-all $(FLAGS)
+
 smoke: setup ## Train every script's tiny twin in NF4
 	@$(BIN)/python tools/smoke.py $(FLAGS)
 
@@ -46,6 +52,9 @@ test: setup-dev ## Run the tests, offline, on tiny models
 
 test-integration: setup-dev ## Run the tests that download something, or are slow
 	$(BIN)/python -m pytest -m integration $(ARGS)
+
+test-autotrain: setup-dev ## Install AutoTrain, which takes several GB, and train with it
+	$(BIN)/python -m pytest -m autotrain $(ARGS)
 
 lint: setup-dev ## Run ruff, mypy and the import rules
 	$(BIN)/ruff check .

@@ -1,6 +1,51 @@
 """Zen Trainer: exact, fast fine-tuning for the Zen models."""
 
-from .errors import UserError
-from .models import ZEN_MODELS, ModelConfig, get_model_config
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["ZEN_MODELS", "ModelConfig", "UserError", "get_model_config"]
+from .errors import TrainingError, UserError
+from .registry import ZEN_MODELS, ModelConfig, get_model_config
+
+if TYPE_CHECKING:
+    from .models import estimate_training_cost
+    from .run import Run
+    from .trainer import (
+        BaseTrainer,
+        DeepSpeedTrainer,
+        MLXTrainer,
+        TrainingConfig,
+        UnslothTrainer,
+        ZenTrainer,
+        ZenTrainingConfig,
+        train_all_models,
+    )
+
+__all__ = [
+    "ZEN_MODELS",
+    "BaseTrainer",
+    "DeepSpeedTrainer",
+    "MLXTrainer",
+    "ModelConfig",
+    "Run",
+    "TrainingConfig",
+    "TrainingError",
+    "UnslothTrainer",
+    "UserError",
+    "ZenTrainer",
+    "ZenTrainingConfig",
+    "estimate_training_cost",
+    "get_model_config",
+    "train_all_models",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """These are imported on first use, so that the command can explain a missing package."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = ".models" if name == "estimate_training_cost" else ".trainer"
+    return getattr(importlib.import_module(module, __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -19,7 +19,7 @@ from .dataset.corpus import Corpus
 from .dataset.index import place
 from .dataset.labels import Labeller
 from .dataset.order import StepOrder
-from .dataset.packing import pack_sequences
+from .dataset.packing import saved_by_sharing
 from .dataset.sources import Split
 from .dataset.summary import announce_unread
 from .dataset.tally import Tally
@@ -129,14 +129,10 @@ class DataCheck:
         return self._labeller.label(self._corpus.conversation(item)).sequences
 
     def _saved_by_sharing(self, items: Any) -> float:
-        """The share of tokens that the first steps of training need not compute, if each fits one pack."""
         order = StepOrder(len(items), self._settings.global_batch, self._settings.seed)
-        apart = together = 0
-        for step in range(1, min(order.steps_per_epoch, _STEPS_FOR_SHARING) + 1):
-            sequences = [s for position in order.positions(step) for s in self._label_again(int(items[position]))]
-            apart += sum(len(sequence) - 1 for sequence in sequences)
-            together += sum(map(len, pack_sequences(sequences, max_tokens=sys.maxsize)))
-        return round(1 - together / apart, 4) if apart else 0.0
+        steps = map(order.positions, range(1, min(order.steps_per_epoch, _STEPS_FOR_SHARING) + 1))
+        labelled = ([s for position in step for s in self._label_again(int(items[position]))] for step in steps)
+        return round(saved_by_sharing(labelled), 4)
 
     def _coloured(self, sequence: TokenSequence, brackets: bool) -> Text:
         text = Text()

@@ -27,7 +27,7 @@ def run_script(recipe: Mapping[str, Any], description: str | None, *, family: bo
 
         flags = _training_flags(Path(sys.argv[0]).name, description, sys.argv[1:])
         settings = (resolve_family if family else resolve)(recipe, flags)
-        from .trainer import train
+        from .pipeline import train
 
         train(settings)
 
@@ -39,7 +39,7 @@ def _train(argv: list[str]) -> None:
     from .recipes import TRAIN_RECIPE, resolve
 
     settings = resolve(TRAIN_RECIPE, _training_flags("zen-trainer train", _train.__doc__, argv))
-    from .trainer import train
+    from .pipeline import train
 
     train(settings)
 
@@ -118,7 +118,40 @@ def _models(argv: list[str]) -> None:
         show_models()
 
 
-_COMMANDS = {"train": _train, "check-data": _check_data, "plan": _plan, "models": _models, "demo": _demo}
+def _train_all(argv: list[str]) -> None:
+    """Train several models on the same data. --model can be repeated, and --output-dir holds their folders."""
+    flags = _training_flags("zen-trainer train-all", _train_all.__doc__, argv, several_models=True)
+    from .all_models import DEFAULT_DATA, train_all_models
+
+    data, base, models = flags.pop("data", DEFAULT_DATA), flags.pop("output_dir", "output"), flags.pop("model", None)
+    outcomes = train_all_models(data, base, models, **flags)
+    if failed := [key for key, outcome in outcomes.items() if outcome.status == "failed"]:
+        raise TrainingError(f"{', '.join(failed)} failed.")
+
+
+def _job(argv: list[str]) -> None:
+    """Look at a run's cloud job, follow it and fetch its result, or cancel it."""
+    from .flags import Parser
+    from .run import Run
+
+    parser = Parser("zen-trainer job", _job.__doc__, usage="%(prog)s status|follow|cancel RUN")
+    parser.add_argument("action", choices=("status", "follow", "cancel"))
+    parser.add_argument("run", metavar="RUN", type=Path, help="the run's folder")
+    flags = parser.typed(argv)
+    from .cloud import manage_job
+
+    manage_job(flags["action"], Run(flags["run"]))
+
+
+_COMMANDS = {
+    "train": _train,
+    "train-all": _train_all,
+    "job": _job,
+    "check-data": _check_data,
+    "plan": _plan,
+    "models": _models,
+    "demo": _demo,
+}
 
 
 def _dispatch(argv: list[str]) -> None:
@@ -127,22 +160,29 @@ def _dispatch(argv: list[str]) -> None:
         print(*(f"  {name:12}{command.__doc__}" for name, command in _COMMANDS.items()), sep="\n")
     elif argv[0] == "--as-rank":  # how the launcher starts its children
         from .launch import serve_as_rank
-        from .trainer import train
+        from .pipeline import train
 
         serve_as_rank(Path(argv[1]), train)
+    elif argv[0] == "--in-job":  # what a rented machine runs
+        from .cloud.hf_jobs import serve_as_job
+        from .pipeline import train
+
+        serve_as_job(train)
     elif argv[0] in _COMMANDS:
         _COMMANDS[argv[0]](argv[1:])
     else:
         raise UserError(f"Unknown command {argv[0]!r}. {suggest(argv[0], _COMMANDS)}")
 
 
-def _training_flags(program: str, description: str | None, argv: Sequence[str]) -> dict[str, Any]:
+def _training_flags(
+    program: str, description: str | None, argv: Sequence[str], several_models: bool = False
+) -> dict[str, Any]:
     from .config import SETTING_NAMES
     from .flags import Parser
 
     parser = Parser(program, description)
     parser.add_argument("--use-qlora", action="store_true", help="short for --use-lora --quantization 4bit")
-    parser.add_settings(SETTING_NAMES)
+    parser.add_settings(SETTING_NAMES, also_repeated=["model"] * several_models)
     parser.add_argument("--local_rank", "--local-rank", help=SUPPRESS)  # the deepspeed launcher adds it
     flags = parser.typed(argv)
     flags.pop("local_rank", None)

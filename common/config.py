@@ -1,5 +1,6 @@
 """The one settings class. Flags, YAML keys, help and validation all come from it."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -38,6 +39,7 @@ class Settings(BaseModel):
     model: Word = _option("qwen3-4b", "registry key")
     base_model: Word = _option(..., "hub id or folder whose weights replace the registry's")
     tiny: bool = _option(False, "train the model's tiny random twin, to try the code path")
+    from_run: Path | None = _option(None, "start from this run's result")
     trust_remote_code: bool = _option(False, "run the code that comes with the base model")
 
     data: list[Word] = _option([], "file, folder, glob or hub data set; repeat it to mix several")
@@ -82,7 +84,7 @@ class Settings(BaseModel):
     quantization: Literal["none", "4bit", "8bit"] = _option("none", "how the frozen weights are stored")
 
     backend: Literal["auto", "transformers", "deepspeed", "unsloth", "mlx", "autotrain", "hf-jobs"] = _option(
-        "auto", "what trains the model; this version has transformers and deepspeed"
+        "auto", "what trains the model; auto never takes the cloud"
     )
     packing: Literal["tree", "none"] = _option("tree", "compute shared prefixes once, or one sequence at a time")
     pack_tokens: int | None = _option(None, "tokens in one forward pass (from the plan)", ge=1)
@@ -92,6 +94,7 @@ class Settings(BaseModel):
 
     save_steps: int = _option(500, "steps between checkpoints", ge=1)
     keep_checkpoints: int = _option(3, "checkpoints to keep", ge=1)
+    keep_best: bool = _option(False, "end with the weights whose validation loss was the lowest, not with the last")
     eval_steps: int | None = _option(None, "steps between validations (as --save-steps); one ends each run", ge=1)
     logging_steps: int = _option(10, "steps between printed lines and TensorBoard points", ge=1)
     report_to: Literal["tensorboard", "none"] = _option("tensorboard", "where metrics go besides metrics.jsonl")
@@ -109,7 +112,12 @@ class Settings(BaseModel):
     master_port: int = _option(29500, "a free port of machine 0", ge=1, le=65535)
     force: bool = _option(False, "train even if the plan says that the run does not fit")
 
-    from_run: Path | None = _option(None, "not in this version")
+    flavor: Word | None = _option(None, "hardware to rent (hf-jobs: the cheapest that fits; autotrain: this machine)")
+    yes: bool = _option(False, "rent it without asking")
+    detach: bool = _option(False, "submit the job and return; the same command follows it again")
+    job_timeout: float | None = _option(None, "hours after which hf-jobs stops the job (from the plan)", gt=0)
+    job_image: Word | None = _option(None, "Docker image for hf-jobs, with Python 3.11 or newer (PyTorch's)")
+
     use_bitdelta: bool = _option(False, "not in this version")
 
     # The settings that the user chose, which no recipe may adjust.
@@ -127,7 +135,7 @@ class Settings(BaseModel):
             raise ValueError("it is empty")
         return value
 
-    @field_validator("output_dir", "chat_template", "logging_dir", "deepspeed_config")
+    @field_validator("output_dir", "chat_template", "logging_dir", "deepspeed_config", "from_run")
     @classmethod
     def _expand_home(cls, path: Path | None) -> Path | None:
         return path and path.expanduser()
@@ -144,7 +152,13 @@ class Settings(BaseModel):
     def alpha(self) -> int:
         return self.lora_alpha or 2 * self.lora_rank
 
+    def for_another_process(self) -> str:
+        """As `model_validate_json` reads it."""
+        return json.dumps(self.model_dump(mode="json") | {"given": sorted(self.given)})
 
+
+CLOUD_BACKENDS = ("hf-jobs", "autotrain")
+CLOUD_SETTINGS = ("flavor", "yes", "detach", "job_timeout", "job_image")
 LIST_SETTINGS = ("data", "column", "where", "lora_targets")
 SETTING_NAMES = tuple(name for name in Settings.model_fields if name != "given")
 
@@ -158,7 +172,8 @@ def validate(values: Mapping[str, Any]) -> Settings:
         settings = Settings.model_validate(values)
     except ValidationError as error:
         raise UserError(" ".join(_explain(problem) for problem in error.errors())) from error
-    _refuse_unavailable(settings)
+    if settings.use_bitdelta:
+        raise UserError("--use-bitdelta is not in this version of Zen Trainer. For a small result, use --use-lora.")
     _refuse_without_effect(settings)
     _refuse_impossible_sharding(settings)
     return settings
@@ -174,18 +189,6 @@ def _explain(problem: Mapping[str, Any]) -> str:
     return f"{flag_for(name)} cannot be {problem['input']!r}: {cause}."
 
 
-def _refuse_unavailable(settings: Settings) -> None:
-    available = ("auto", "transformers", "deepspeed")
-    unavailable = [
-        (settings.backend not in available, f"--backend {settings.backend}", "Use transformers or deepspeed."),
-        (settings.from_run is not None, "--from", "A full fine-tune's folder can be the --base-model."),
-        (settings.use_bitdelta, "--use-bitdelta", "For a small result, train an adapter with --use-lora."),
-    ]
-    for asked, option, remedy in unavailable:
-        if asked:
-            raise UserError(f"{option} is not in this version of Zen Trainer. {remedy}")
-
-
 def _refuse_without_effect(settings: Settings) -> None:
     if settings.quantization != "none" and not settings.use_lora:
         raise UserError("Quantized weights cannot be trained. Add --use-lora, or pass --quantization none.")
@@ -198,14 +201,16 @@ def _refuse_without_effect(settings: Settings) -> None:
         (not settings.use_lora, lora, "when every weight is trained. Add --use-lora"),
         (settings.packing == "none", ("pack_tokens",), "with --packing none. Use --packing tree"),
         (settings.report_to == "none", ("logging_dir",), "with --report-to none. Use --report-to tensorboard"),
-        (settings.val_split == 0, ("eval_steps",), "with --val-split 0. Hold out some rows"),
+        (settings.val_split == 0, ("eval_steps", "keep_best"), "with --val-split 0. Hold out some rows"),
         (settings.identity is None, ("maker",), "without --identity. Name the model"),
         (settings.nnodes == 1 and settings.node_rank > 0, ("node_rank",), "on one machine. Add --nnodes"),
+        (settings.backend not in CLOUD_BACKENDS, ("flavor", "yes", "detach"), "on this machine. Use --backend hf-jobs"),
+        (settings.backend != "hf-jobs", ("job_timeout", "job_image"), "here. Use --backend hf-jobs"),
         (not settings.data, ("column", "where", "skip_bad_rows"), "without --data. Name your data"),
     ]
     for applies, names, reason in inert:
         for name in names:
-            if applies and name in settings.given:
+            if applies and name in settings.given and (name != "keep_best" or settings.keep_best):
                 raise UserError(f"{flag_for(name)} has no effect {reason}, or leave it out.")
 
 

@@ -11,8 +11,8 @@ from .console import say, stdout
 from .dataset.labels import Labeller
 from .errors import UserError
 from .evaluation.identity import ProbeAnswers, ask_probes
-from .trainer import train
-from .twins import with_twin
+from .pipeline import train
+from .preparation import with_real_base
 
 RECIPE = {
     "model": "zen-nano",
@@ -35,7 +35,7 @@ def run_demo(settings: Settings) -> None:
         raise UserError("The demo trains an identity into an adapter. Add --identity NAME, or use zen-trainer train.")
     if train(settings).writes and not settings.dry_run:
         say("\nAsking questions that were not trained on, with the saved adapter off and on.")
-        _show(*_ask_before_and_after(with_twin(settings)), settings.identity)
+        _show(*_ask_before_and_after(with_real_base(settings)), settings.identity)
 
 
 def _ask_before_and_after(settings: Settings) -> tuple[ProbeAnswers, ProbeAnswers]:

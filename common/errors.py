@@ -9,6 +9,24 @@ class UserError(ValueError):
     """Bad input. The message gives the cause and the remedy, and the command exits with 2."""
 
 
+class DoesNotFit(UserError):
+    """The plan says that the memory or the disk is too small."""
+
+
+class BackendRefusal(UserError):
+    """A backend cannot train this run. Another may."""
+
+    _BETWEEN = " cannot train this run: "
+
+    @classmethod
+    def of(cls, backend: str, reason: str) -> "BackendRefusal":
+        return cls(f"--backend {backend}{cls._BETWEEN}{reason}.")
+
+    @property
+    def reason(self) -> str:
+        return str(self).partition(self._BETWEEN)[2].removesuffix(".")
+
+
 class TrainingError(RuntimeError):
     """A run that started and cannot go on. The command exits with 1."""
 

@@ -24,7 +24,7 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
-    def add_settings(self, names: Iterable[str]) -> None:
+    def add_settings(self, names: Iterable[str], also_repeated: Sequence[str] = ()) -> None:
         self.add_argument("--config", metavar="FILE.yaml", help="settings; a flag outranks the file")
         for name in names:
             field = Settings.model_fields[name]
@@ -33,7 +33,7 @@ class Parser(argparse.ArgumentParser):
             if bool in kinds:
                 options["action"] = argparse.BooleanOptionalAction
             else:
-                options["action"] = "append" if name in LIST_SETTINGS else "store"
+                options["action"] = "append" if name in (*LIST_SETTINGS, *also_repeated) else "store"
                 options["metavar"] = _metavar(kinds)
             self.add_argument(flag_for(name), **options)
 

@@ -73,6 +73,18 @@ def typical_machine(gpu_type: str, gpus: int, host_gib: float | None = None) -> 
     return Machine("cuda", name, gpus, *memory, *speeds, gpu.has_bf16, False, host_memory_is_assumed=not host_gib)
 
 
+def rented_machine(model: str | None, gpus: int, card_bytes: float, host_bytes: float, cpu_cores: float) -> Machine:
+    """As a provider lists it. Without a `model`, it has no GPU."""
+    if model is None:
+        return Machine(
+            "cpu", "CPU", 0, host_bytes, host_bytes, cpu_cores * _FLOPS_PER_CORE, _CPU_LINK_SPEED, False, False
+        )
+    name = _listed_name(f"{model} {card_bytes / 1e9:.0f}gb")
+    gpu = GPU_TYPES[name] if name else _UNLISTED_GPU
+    memory, speeds = gpu.gib * GIB or card_bytes, (gpu.tflops * 1e12, gpu.link_gb * 1e9)
+    return Machine("cuda", name or model, gpus, memory, host_bytes, *speeds, gpu.has_bf16, is_local=False)
+
+
 def this_machine(wanted_gpus: int = 1) -> Machine:
     if cards := _nvidia_cards():
         title, _, capability = cards[0]

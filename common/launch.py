@@ -14,31 +14,33 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from .config import Settings
-from .errors import TrainingError, UserError
+from .errors import BackendRefusal, DoesNotFit, TrainingError, UserError
 from .hardware import cores
 from .ranks import RENDEZVOUS_VARIABLE
 
 _SECONDS_TO_END = 10
+_REFUSALS = {kind.__name__: kind for kind in (UserError, DoesNotFit, BackendRefusal)}
 
 
 def launch(settings: Settings) -> None:
-    with tempfile.TemporaryDirectory(prefix="zen-ranks-") as name:
-        folder = Path(name)
-        values = settings.model_dump(mode="json") | {"given": sorted(settings.given)}
-        (folder / "settings.json").write_text(json.dumps(values))
-        children: list[subprocess.Popen[bytes]] = []
-        try:
-            children += (_start(settings, folder, local_rank) for local_rank in range(settings.gpus))
-            while None in (statuses := [child.poll() for child in children]) and not any(statuses):
-                time.sleep(0.05)
-        finally:
-            _end(children)
-        if any(statuses):
+    with _meeting_place(settings) as folder:
+        ranks = [_rank_variables(settings, folder, local_rank) for local_rank in range(settings.gpus)]
+        if any(statuses := _run_children(folder, ranks)):
             raise _first_failure(folder, statuses, settings.node_rank * settings.gpus)
+
+
+def launch_alone(settings: Settings, backend: str | None = None) -> None:
+    """The whole run in a process of its own, which takes its patches and its memory with it when it ends."""
+    with _meeting_place(settings) as folder:
+        if backend:
+            (folder / "backend").write_text(backend)
+        if any(statuses := _run_children(folder, [{}])):
+            raise _first_failure(folder, statuses, None)
 
 
 def equivalent_command(settings: Settings, program: Sequence[str]) -> str:
@@ -54,16 +56,17 @@ def equivalent_command(settings: Settings, program: Sequence[str]) -> str:
     return shlex.join([*words, *program])
 
 
-def serve_as_rank(folder: Path, train: Callable[[Settings], object]) -> None:
+def serve_as_rank(folder: Path, train: Callable[[Settings, str | None], object]) -> None:
     """The life of a child. It leaves its error for the launcher to report."""
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     try:
-        train(Settings.model_validate_json((folder / "settings.json").read_text()))
+        backend = (folder / "backend").read_text() if (folder / "backend").exists() else None
+        train(Settings.model_validate_json((folder / "settings.json").read_text()), backend)
     except Exception as error:  # noqa: BLE001 - the launcher reports it
         is_explained = isinstance(error, UserError | TrainingError)
         message = str(error) if is_explained else traceback.format_exc()
-        report = {"time": time.time(), "rank": int(os.environ["RANK"]), "message": message}
-        report["is_refusal"] = isinstance(error, UserError)
+        report = {"time": time.time(), "rank": int(os.environ.get("RANK", 0)), "message": message}
+        report["kind"] = type(error).__name__
         aside = folder / f"{report['rank']}.partial"
         aside.write_text(json.dumps(report))
         aside.rename(aside.with_suffix(".failure"))
@@ -71,8 +74,27 @@ def serve_as_rank(folder: Path, train: Callable[[Settings], object]) -> None:
         os._exit(1)  # an orderly exit would wait for the other ranks
 
 
-def _start(settings: Settings, folder: Path, local_rank: int) -> "subprocess.Popen[bytes]":
-    variables = {
+@contextmanager
+def _meeting_place(settings: Settings) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="zen-ranks-") as name:
+        (Path(name) / "settings.json").write_text(settings.for_another_process())
+        yield Path(name)
+
+
+def _run_children(folder: Path, variables_of_each: Sequence[Mapping[str, object]]) -> list[int | None]:
+    """Their statuses, once all have ended or one has failed."""
+    children: list[subprocess.Popen[bytes]] = []
+    try:
+        children += (_start(folder, variables) for variables in variables_of_each)
+        while None in (statuses := [child.poll() for child in children]) and not any(statuses):
+            time.sleep(0.05)
+    finally:
+        _end(children)
+    return statuses
+
+
+def _rank_variables(settings: Settings, folder: Path, local_rank: int) -> dict[str, object]:
+    return {
         "RANK": settings.node_rank * settings.gpus + local_rank,
         "LOCAL_RANK": local_rank,
         "WORLD_SIZE": settings.ranks,
@@ -82,11 +104,14 @@ def _start(settings: Settings, folder: Path, local_rank: int) -> "subprocess.Pop
         # On one machine the ranks meet in a file, so that two runs never compete for a port.
         RENDEZVOUS_VARIABLE: (folder / "store").as_uri() if settings.nnodes == 1 else "env://",
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or max(cores() // settings.gpus, 1),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])),
     }
+
+
+def _start(folder: Path, variables: Mapping[str, object]) -> "subprocess.Popen[bytes]":
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
     # -P keeps a `common` of the user's own, in the working folder, from being taken for ours.
     command = [sys.executable, "-P", "-m", f"{__package__}.cli", "--as-rank", str(folder)]
-    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    environment = os.environ | {name: str(value) for name, value in variables.items()} | {"PYTHONPATH": path}
     return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True)
 
 
@@ -106,15 +131,19 @@ def _end(children: Sequence["subprocess.Popen[bytes]"]) -> None:
             child.communicate()
 
 
-def _first_failure(folder: Path, statuses: Sequence[int | None], first_rank: int) -> Exception:
-    """The cause, not the lost connections that the other ranks report after it."""
+def _first_failure(folder: Path, statuses: Sequence[int | None], first_rank: int | None) -> Exception:
+    """The cause, not the lost connections that the other ranks report after it. A lone child has no `first_rank`."""
     reports = [json.loads(path.read_text()) for path in folder.glob("*.failure")]
-    for rank, status in enumerate(statuses, first_rank):
+
+    def ended(rank: int, how: str) -> str:
+        return f"The run {how}." if first_rank is None else f"Rank {rank} {how}, and the others were stopped."
+
+    for rank, status in enumerate(statuses, first_rank or 0):
         if status and rank not in {report["rank"] for report in reports}:
             ending = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
             hint = " The system does that when memory runs out." if status == -signal.SIGKILL else ""
-            return TrainingError(f"Rank {rank} {ending}, and the others were stopped.{hint}")
+            return TrainingError(ended(rank, ending) + hint)
     first = min(reports, key=lambda report: report["time"])
-    if first["is_refusal"]:
-        return UserError(first["message"])
-    return TrainingError(f"Rank {first['rank']} failed, and the others were stopped. {first['message']}")
+    if first["kind"] in _REFUSALS:
+        return _REFUSALS[first["kind"]](first["message"])
+    return TrainingError(f"{ended(first['rank'], 'failed')} {first['message']}")

@@ -7,12 +7,12 @@ from rich.table import Table
 from .config import Settings
 from .console import say, stdout
 from .hardware import GIB, typical_machine
-from .models import ZEN_MODELS
 from .planner.cost import Workload
-from .planner.plan import make_plan, smallest_cluster
+from .planner.plan import make_plan, recommended_cluster
 from .planner.report import describe, figures, in_short, verdict
 from .planning import find_architecture, find_machine
 from .recipes import TRAIN_RECIPE, resolve
+from .registry import ZEN_MODELS
 
 SETTINGS = (
     *("model", "base_model", "tiny", "trust_remote_code", "max_seq_length", "epochs", "max_steps", "batch_size"),
@@ -41,8 +41,7 @@ def list_models() -> list[dict[str, Any]]:
         settings = resolve(TRAIN_RECIPE, {"model": key})
         architecture = find_architecture(settings)
         plan = make_plan(architecture, settings, typical_machine("h200", 1), settings.max_seq_length)
-        clusters = (smallest_cluster(plan, gpu) for gpu in ("rtx4090", "a100-80gb", "h200"))
-        count, gpu = min(filter(None, clusters), key=lambda cluster: cluster[0])
+        count, gpu = recommended_cluster(plan)
         listed.append(
             {
                 "key": key,

@@ -3,28 +3,32 @@
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from . import hub
 from .config import Settings
-from .errors import UserError
+from .errors import DoesNotFit
 from .hardware import GIB, Machine, this_cpu, this_machine, typical_machine
-from .models import base_configs
 from .planner.architecture import Architecture
 from .planner.from_config import architecture_of, stored_bytes_per_weight
 from .planner.plan import Plan
 from .planner.report import verdict
+from .registry import base_configs
 from .twins.configs import twin_config
 
 _ASSUMED_GPU = "h200"
 
 
+def config_fields(settings: Settings) -> dict[str, Any]:
+    if settings.tiny:
+        return twin_config(settings.model)
+    is_listed = settings.base_model in base_configs() and not Path(settings.base_model).is_dir()
+    return base_configs()[settings.base_model] if is_listed else hub.read_config(settings.base_model)
+
+
 def find_architecture(settings: Settings) -> Architecture:
     """Offline for the registry's models and their twins. For any other, only config.json is fetched."""
-    if settings.tiny:
-        fields = twin_config(settings.model)
-    else:
-        is_listed = settings.base_model in base_configs() and not Path(settings.base_model).is_dir()
-        fields = base_configs()[settings.base_model] if is_listed else hub.read_config(settings.base_model)
+    fields = config_fields(settings)
     if architecture := architecture_of(fields):
         return architecture
     config = hub.load_config(settings.base_model, settings.trust_remote_code)
@@ -41,6 +45,8 @@ def find_machine(settings: Settings, gpu_type: str | None = None, host_gib: floa
     if not gpu_type and why_not_here(settings, machine):
         return typical_machine(_ASSUMED_GPU, settings.gpus, host_gib)
     if machine.device == "mps" and (settings.ranks > 1 or settings.sharding != "auto"):
+        machine = this_cpu()
+    if machine.device == "cuda" and settings.backend == "mlx":  # the requirements have its CPU build
         machine = this_cpu()
     if math.isinf(machine.device_memory):
         from .modeling.device import free_gpu_memory
@@ -69,10 +75,10 @@ def refuse_unless_it_fits(plan: Plan) -> None:
     if settings.force:
         return
     if not plan.fits:
-        raise UserError(f"No weights of {settings.base_model} were fetched. {verdict(plan)} --force tries it anyway.")
+        raise DoesNotFit(f"No weights of {settings.base_model} were fetched. {verdict(plan)} --force tries it anyway.")
     cache, lacking = hub.missing_disk_space(settings.base_model, plan.model.architecture.stored_bytes)
     if lacking and not settings.tiny:
-        raise UserError(
+        raise DoesNotFit(
             f"{cache} lacks {lacking / GIB:,.1f} GiB for the weights of {settings.base_model}. "
             "Free some space, or move the cache with HF_HOME. --force tries it anyway."
         )

@@ -87,6 +87,14 @@ class Ranks:
         dist.all_gather_object(values, value)
         return values
 
+    def from_first(self, value: T | None) -> T:
+        values: list[Any] = [value]
+        if self.count > 1:
+            import torch.distributed as dist
+
+            dist.broadcast_object_list(values)
+        return values[0]
+
     def to_first(self, value: T) -> list[T]:
         """Every rank's value on the first rank, and nothing on the others."""
         if self.count == 1:
@@ -105,7 +113,7 @@ class Ranks:
             answer: Any = question() if self.is_first else None
         except UserError as refusal:
             answer = refusal
-        answer = self.from_all(answer)[0]
+        answer = self.from_first(answer)
         if isinstance(answer, UserError):
             raise answer
         return answer

@@ -8,8 +8,9 @@ from .bundled import bundled_file
 from .config import Settings, flag_for, validate
 from .console import say, warn
 from .deepspeed_config import read_deepspeed_config
+from .earlier_run import inherited
 from .errors import UserError, suggest
-from .models import FAMILY_VARIANTS, get_model_config
+from .registry import FAMILY_VARIANTS, get_model_config
 from .yaml_config import read_yaml
 
 Values = dict[str, Any]
@@ -37,7 +38,7 @@ def resolve_family(recipe: Mapping[str, Any], flags: Mapping[str, Any]) -> Setti
     given = _given(flags)
     dataset_path = given.pop("dataset_path", None)
     lora_by_default = "config" in flags or given.get("quantization", "none") != "none"
-    values = _merge({**recipe, "use_lora": lora_by_default}, given)
+    values = _merge({"use_lora": lora_by_default, **recipe}, given)
     variant, stage = values["model"], values["stage"]
     if variant not in FAMILY_VARIANTS:
         raise UserError(f"{variant!r} is not a member of the family. {suggest(variant, FAMILY_VARIANTS)}")
@@ -74,7 +75,9 @@ def _with_deepspeed_config(given: Values) -> Values:
 
 
 def _merge(recipe: Mapping[str, Any], given: Values) -> Values:
-    key = str(given.get("model", recipe.get("model", Settings.model_fields["model"].default)))
+    earlier = given.get("from_run")
+    carried = inherited(Path(earlier).expanduser(), given) if earlier and isinstance(earlier, str | Path) else {}
+    key = str({**recipe, **carried, **given}.get("model", Settings.model_fields["model"].default))
     model = get_model_config(key)
     registry = {
         "model": key,
@@ -85,7 +88,9 @@ def _merge(recipe: Mapping[str, Any], given: Values) -> Values:
         "grad_accum": model.grad_accum,
         "lr": model.learning_rate,
     }
-    values = {**registry, **recipe, **given, "given": frozenset(given)}
+    values = {**registry, **recipe, **carried, **given, "given": frozenset(given)}
+    if carried and model.hf_id != get_model_config(carried["model"]).hf_id:
+        raise UserError(f"{earlier} is a run of {carried['model']}, and {key} has another base. Leave --model out.")
     if values["base_model"] != model.hf_id and values.get("tiny"):
         raise UserError("--tiny and --base-model each name the weights. Keep one.")
     if "trust_remote_code" not in given and (values["base_model"] != model.hf_id or key != recipe.get("model")):

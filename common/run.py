@@ -53,14 +53,29 @@ class Run:
         self.folder, self.writes = folder, writes
         self.record: dict[str, Any] = self._read_record() if writes else {}
 
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r}, status={self.status!r})"
+
+    @property
+    def status(self) -> str | None:
+        return self.record.get("status")
+
     @property
     def is_finished(self) -> bool:
-        return self.record.get("status") == "finished"
+        return self.status == "finished"
 
     def check_available(self, request: Mapping[str, Any], overwrite: bool) -> None:
         """Refuses a folder in which this request would destroy something."""
         if not self.record:
             self._check_no_foreign_files()
+        elif self.status == "submitted":
+            raise UserError(
+                f"{self.folder} waits for a job of another command. Choose another --output-dir, or first run "
+                f"'zen-trainer job follow' or 'zen-trainer job cancel' on it."
+            )
         elif not overwrite and (self.is_finished or self.checkpoints()):
             stored = self.record["request"]
             changed = [name for name in stored if name in request and stored[name] != request[name]]
@@ -116,10 +131,11 @@ class Run:
         return sorted((path for path in self.folder.glob("*") if _CHECKPOINT.fullmatch(path.name)), key=step_of)
 
     @_writing
-    def save_checkpoint(self, step: int, write: Callable[[Path], None], keep: int) -> None:
+    def save_checkpoint(self, step: int, write: Callable[[Path], None], keep: int, spared_step: int | None) -> None:
         self._staged(write).rename(self.folder / f"checkpoint-{step}")
         for old in self.checkpoints()[:-keep]:
-            _remove(old)
+            if step_of(old) != spared_step:
+                _remove(old)
 
     @_writing
     def finish(self, write: Callable[[Path], None], **fields: Any) -> None:
@@ -130,7 +146,7 @@ class Run:
             _remove(self.folder / name)
             (staging / name).rename(self.folder / name)
         staging.rmdir()
-        self.update(status="finished", **fields)
+        self.update(**{"status": "finished", **fields, "result_files": names})
 
     def _staged(self, write: Callable[[Path], None]) -> Path:
         staging = self.folder / _STAGING

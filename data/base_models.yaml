@@ -13,6 +13,7 @@ Qwen/Qwen3-4B: &qwen3
   head_dim: 128
   max_position_embeddings: 40960
   rope_theta: 1000000
+  rms_norm_eps: 1.0e-06
 
 Qwen/Qwen3-4B-Instruct-2507:
   <<: *qwen3
@@ -36,6 +37,7 @@ mistralai/Devstral-Small-2-24B-Instruct-2512:
     head_dim: 128
     max_position_embeddings: 393216
     sliding_window: null
+    rms_norm_eps: 1.0e-05
     rope_parameters: {rope_type: yarn, rope_theta: 100000000.0, factor: 48.0, original_max_position_embeddings: 8192,
       beta_fast: 32.0, beta_slow: 1.0, mscale: 1.0, mscale_all_dim: 1.0, llama_4_scaling_beta: 0.1}
   vision_config:
@@ -59,6 +61,7 @@ mistralai/Devstral-2-123B-Instruct-2512:
   head_dim: 128
   max_position_embeddings: 262144
   sliding_window: null
+  rms_norm_eps: 1.0e-05
   quantization_config: *per_tensor_fp8
   rope_parameters: {rope_type: yarn, rope_theta: 1000000.0, factor: 64.0, original_max_position_embeddings: 4096,
     beta_fast: 4.0, beta_slow: 1.0, mscale: 1.0, mscale_all_dim: 0.0, llama_4_scaling_beta: 0.0}
@@ -111,6 +114,9 @@ zai-org/GLM-4.7:
   n_group: 1
   topk_group: 1
   routed_scaling_factor: 2.5
+  norm_topk_prob: true
+  rms_norm_eps: 1.0e-05
+  rope_scaling: null
   max_position_embeddings: 202752
   rope_theta: 1000000
 

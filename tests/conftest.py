@@ -8,6 +8,7 @@ import transformers
 from common.cli import main
 
 from .helpers import numbered_rows, write_rows
+from .loopback_hub import TOKEN, Hub
 from .small_models import save_twin
 
 transformers.logging.disable_progress_bar()
@@ -84,3 +85,13 @@ def train(cli, twin, tmp_path):
 @pytest.fixture
 def check(cli, twin):
     return lambda *arguments: cli("check-data", "--base-model", twin, *arguments)
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    server = Hub(tmp_path_factory.mktemp("cloud"))
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setattr("common.cloud.following.SECONDS_BETWEEN_LOOKS", 0.05)
+    yield server
+    server.close()

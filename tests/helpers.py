@@ -60,3 +60,14 @@ def trained_spans(tokenizer, input_ids, labels):
 def run_python(*arguments, cwd=ROOT, **environment):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+
+
+def distance(first, second):
+    """Of two adapters, relative to the second."""
+    assert first.keys() == second.keys()
+    squares = sum(float((first[key] - second[key]).square().sum()) for key in second)
+    return (squares / sum(float(tensor.square().sum()) for tensor in second.values())) ** 0.5
+
+
+def column(run, name):
+    return [line[name] for line in read_lines(run / "metrics.jsonl") if name in line]

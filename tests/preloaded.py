@@ -4,7 +4,7 @@ import gc
 import importlib
 
 for name in (
-    *("tests.test_sharding", "common.trainer", "common.recipes", "common.engines.fsdp", "common.engines.zero"),
+    *("tests.test_sharding", "common.pipeline", "common.recipes", "common.engines.fsdp", "common.engines.zero"),
     *("common.backends.transformers_backend", "bitsandbytes", "peft.utils.transformers_weight_conversion"),
 ):
     importlib.import_module(name)

@@ -6,8 +6,8 @@ import pytest
 from common import hub
 from common.hardware import GIB, this_machine
 from common.modeling.skeleton import measure_architecture
-from common.models import ZEN_MODELS, base_configs
 from common.planner.from_config import architecture_of
+from common.registry import ZEN_MODELS, base_configs
 
 from .helpers import record_of, run_python
 from .small_models import make_model

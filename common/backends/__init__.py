@@ -1,54 +1,74 @@
-"""What trains the model. A backend sees token ids and labels, never text or files."""
+"""What trains the model on this machine. A backend sees token ids and labels, never text or files."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from ..config import Settings
+from ..dataset.conversation import TokenSequence
 from ..dataset.training_data import TrainingData
-from ..hardware import require_package
 from ..planner.plan import Plan
 from ..ranks import Ranks
-from ..run import Run
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
+
+    from .course import Course
+
+Write = Callable[[Path], None]
+
+
+class Readiness(NamedTuple):
+    plan: Plan  # with the layout that is really used
+    optim: str
+    trained_weights: int
+    weight_bytes: int  # on this rank
 
 
 class Backend(Protocol):
     """With several ranks, each has one, and all call the same methods in the same order."""
 
     name: str
+    model: Any
 
     def load(self, data: TrainingData, checkpoint: Path | None) -> None:
-        """Loads the base model, or the weights of a checkpoint."""
+        """Loads the base model, with the weights of a checkpoint or of the run that this one starts from."""
 
     def generate(self, prompts: Sequence[list[int]], stop_ids: Sequence[int], max_new_tokens: int) -> list[list[int]]:
         """Greedy answers of the model as it is now."""
 
-    def train(self, settings: Settings, data: TrainingData, run: Run) -> None:
-        """Trains from where `load` left off, and writes metrics and checkpoints."""
+    def get_ready(self, checkpoint: Path | None) -> Readiness:
+        """Settles how steps are computed, and restores the checkpoint's optimizer."""
 
-    def collect_result(self) -> Callable[[Path], None]:
+    def train(self, course: Course) -> None:
+        """Takes each of `course.steps`, between its `begin` and `end`."""
+
+    def summed_loss(self, sequences: Sequence[TokenSequence]) -> float:
+        """Without training, over all ranks."""
+
+    def collect_result(self) -> Write:
         """Gathers the weights. The first rank can then write them, as a PEFT adapter or a full model."""
 
+    def collect_optimizer(self) -> Write: ...
 
-def check_packages(plan: Plan) -> None:
-    settings = plan.settings
-    needs = [
-        (settings.quantization != "none", "bitsandbytes", f"--quantization {settings.quantization}"),
-        ("bit" in plan.model.optim, "bitsandbytes", f"--optim {plan.model.optim}"),
-        (settings.report_to == "tensorboard", "tensorboard", "--report-to tensorboard"),
-        (plan.layout.sharding.startswith("zero"), "deepspeed", f"--sharding {plan.layout.sharding}"),
-    ]
-    for is_needed, package, option in needs:
-        if is_needed:
-            require_package(package, option)
+    def go_back_to(self, checkpoint: Path) -> None:
+        """Takes the checkpoint's weights, for good: no step follows."""
 
 
-def make_backend(plan: Plan, config: PretrainedConfig, ranks: Ranks) -> Backend:
+def make_backend(name: str, plan: Plan, config: PretrainedConfig, ranks: Ranks) -> Backend:
+    if name == "mlx":
+        from .mlx_backend import MlxBackend
+
+        return MlxBackend(plan, config)
+    if name == "unsloth":
+        from .unsloth_backend import UnslothBackend
+
+        return UnslothBackend(plan, config)
     from .transformers_backend import TransformersBackend
 
     return TransformersBackend(plan, config, ranks)
+
+
+def supervised_tokens(sequences: Iterable[TokenSequence]) -> int:
+    return sum(sequence.supervised_tokens for sequence in sequences)

@@ -1,8 +1,8 @@
 """One optimizer step in torch: the loss of all of a step's trained tokens, on all ranks, divided by their number."""
 
 import math
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,9 @@ from ..engines import Engine
 from ..errors import TrainingError
 from ..modeling.attention import tree_attention
 from ..modeling.loss import reference_loss, tree_loss
+from ..planner.plan import Plan
+from ..ranks import Ranks
+from . import supervised_tokens
 
 # fp16 needs scaled gradients. A step that overflows is done again at the next scale, so that none is skipped.
 _FP16_LOSS_SCALES = (4096.0, 256.0, 16.0, 1.0)
@@ -28,32 +31,22 @@ class Stepper:
         self._layout, self._settings = engine.plan.layout, engine.plan.settings
 
     def train(self, step: int, sequences: Sequence[TokenSequence], rate: float) -> dict[str, float]:
-        supervised = sum(sequence.supervised_tokens for sequence in sequences)
+        supervised = supervised_tokens(sequences)
         pieces, computed = self._own_pieces(sequences)
         loss = norm = 0.0
-        if supervised:  # among millions of rows, all of one step's can turn out too long
+        if supervised:
             for scale in _FP16_LOSS_SCALES if self._engine.compute.precision == "fp16" else (1.0,):
                 loss = self._backward(step, pieces, scale / supervised) / scale
                 norm = self._engine.update(rate, scale)
                 if math.isfinite(norm):
                     break
-        if not (math.isfinite(loss) and math.isfinite(norm)):
-            raise TrainingError(
-                f"At step {step} the loss is {loss} and the gradient's norm {norm}. "
-                "Nothing of that step was saved. Lower --lr, or use --precision fp32."
-            )
-        counts = {"tokens": sum(map(len, sequences)), "computed_tokens": computed, "supervised_tokens": supervised}
-        return {"loss": loss, "grad_norm": norm, "learning_rate": rate, **counts}
+        return {"loss": loss, "grad_norm": norm, "computed_tokens": computed}
 
-    def evaluate(self, batches: Iterable[Sequence[TokenSequence]]) -> float | None:
+    def summed_loss(self, sequences: Sequence[TokenSequence]) -> float:
         self._engine.model.eval()
-        total, supervised = 0.0, 0
         with self._attention():
-            for sequences in batches:
-                for piece in self._own_pieces(sequences)[0]:
-                    total += float(self._engine.infer(partial(_loss, piece, 1.0)))
-                supervised += sum(sequence.supervised_tokens for sequence in sequences)
-        return sum(self._ranks.from_all(total)) / supervised if supervised else None
+            losses = [self._engine.infer(partial(_loss, piece, 1.0)) for piece in self._own_pieces(sequences)[0]]
+        return sum(self._ranks.from_all(sum(map(float, losses))))
 
     def _own_pieces(self, sequences: Sequence[TokenSequence]) -> tuple[list[Any], int]:
         """This rank's forward passes, and the tokens that all ranks compute.
@@ -70,8 +63,7 @@ class Stepper:
         return [*own, *filling], sum(len(piece) for share in shares for piece in share)
 
     def _backward(self, step: int, pieces: Sequence[Any], weight: float) -> float:
-        # Dropout's masks depend on the seed, the step and the rank alone, so a checkpoint needs no random state.
-        torch.manual_seed((self._settings.seed * 1_000_003 + step) * self._ranks.count + self._ranks.rank)
+        seed_dropout(self._settings.seed, step, self._ranks)
         self._engine.model.train()
         count = self._ranks.count  # the engines average gradients over ranks, and a step needs their sum
         with self._attention():
@@ -88,6 +80,22 @@ class Stepper:
         if not self._settings.use_flash_attention:
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         return stack
+
+
+def seed_dropout(seed: int, step: int, ranks: Ranks) -> None:
+    """Masks depend on the seed, the step and the rank alone, so a checkpoint needs no random state."""
+    torch.manual_seed((seed * 1_000_003 + step) * ranks.count + ranks.rank)
+
+
+@contextmanager
+def explaining_lack_of_memory(plan: Plan) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise TrainingError(
+            "The device ran out of memory. Try --gradient-checkpointing, a lower --pack-tokens "
+            f"(now {plan.layout.pack_tokens}) or --max-seq-length, or --quantization 4bit."
+        ) from error
 
 
 def _loss(piece: Pack | TokenSequence, weight: float, model: PreTrainedModel) -> Tensor:

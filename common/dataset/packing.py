@@ -3,8 +3,9 @@
 A tree is laid out depth first. Token q may attend to token k exactly when k <= q < subtree_ends[k].
 """
 
+import sys
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,23 @@ class Pack:
 
     def __len__(self) -> int:
         return len(self.input_ids)
+
+    def blocks(self, size: int) -> Iterator[tuple[slice, Indices]]:
+        """Spans of queries, each with the keys that it can see: its first token's ancestors, and the span itself."""
+        for start in range(0, len(self), size):
+            stop = min(start + size, len(self))
+            yield slice(start, stop), np.flatnonzero(self.subtree_ends[:stop] > start)
+
+    def label_chunks(self, size: int) -> Iterator[tuple[slice, Indices, Indices]]:
+        """Spans of `labelled_nodes`, each with its labels as rows within the span, and their targets."""
+        nodes, rows = np.unique(self.label_nodes, return_inverse=True)
+        for start in range(0, len(nodes), size):
+            first, last = np.searchsorted(rows, [start, start + size])
+            yield slice(start, start + size), rows[first:last] - start, self.label_targets[first:last]
+
+    @property
+    def labelled_nodes(self) -> Indices:
+        return np.unique(self.label_nodes)
 
 
 # What a rank computes while it has nothing to train, so that it takes part in every gather.
@@ -68,6 +86,29 @@ def pack_sequences(sequences: Sequence[TokenSequence], max_tokens: int) -> list[
         groups[-1].append((sequence, shared))
         size += len(inputs) - shared
     return [_build_tree(group) for group in groups]
+
+
+def saved_by_sharing(steps: Iterable[Sequence[TokenSequence]]) -> float:
+    """The share of tokens that need not be computed, if each step fits one pack."""
+    apart = together = 0
+    for sequences in steps:
+        apart += sum(len(sequence) - 1 for sequence in sequences)
+        together += sum(map(len, pack_sequences(sequences, max_tokens=sys.maxsize)))
+    return 1 - together / apart if apart else 0.0
+
+
+def trial_tree(vocabulary: int) -> tuple[Pack, NDArray[np.int32]]:
+    """A small tree with two branches, and the tokens on the way to its last node."""
+    stem, *branches = np.random.default_rng(0).integers(vocabulary, size=(3, 6)).tolist()
+    sequences = [TokenSequence.of(stem + branch, [False] + [True] * 11) for branch in sorted(branches)]
+    return pack_sequences(sequences, max_tokens=64)[0], sequences[1].input_ids[:-1]
+
+
+def why_trial_failed(difference: float, precision: str) -> str | None:
+    """By the logits' relative error. Rounding stays far below the bound, and a misplaced token does not."""
+    if difference <= (1e-3 if precision == "fp32" else 0.15):
+        return None
+    return f"on a trial tree its logits differed from the reference by {difference:.1%}"
 
 
 def _depth_first(sequences: Sequence[TokenSequence]) -> list[TokenSequence]:

@@ -112,7 +112,16 @@ class TrainingData:
             s for position in self._order.positions(step) for s in self._example("train", position, tally).sequences
         ]
 
-    def held_out(self, split: Split, batch: int) -> Iterator[list[TokenSequence]]:
+    def first_steps(self, count: int) -> Iterator[list[TokenSequence]]:
+        """A look ahead, which counts no row."""
+        order = StepOrder(self.count("train"), self._settings.global_batch, self._settings.seed)
+        for step in range(1, min(count, order.steps_per_epoch) + 1):
+            yield [s for position in order.positions(step) for s in self.conversation("train", position)]
+
+    def conversation(self, split: Split, position: int) -> list[TokenSequence]:
+        return self._example(split, position, Tally()).sequences
+
+    def whole_split(self, split: Split, batch: int) -> Iterator[list[TokenSequence]]:
         tally = self._tallies[split] = Tally()
         for start in range(0, self.count(split), batch):
             positions = range(start, min(start + batch, self.count(split)))

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import distribute_tensor
 
 from ..modeling.optimizer import make_optimizer
 from ..planner.plan import Plan
@@ -31,6 +32,10 @@ class FullySharded(Engine):
 
     def whole(self, parameter: Any) -> Tensor:
         return parameter.detach().full_tensor()
+
+    def assign(self, parameter: Any, whole: Tensor) -> None:
+        spread = distribute_tensor(whole.to(self.compute.device), self._mesh, parameter.placements, src_data_rank=None)
+        self._own_part(parameter).copy_(spread.to_local())
 
     def optimizer_states(self) -> list[list[dict[str, Any]]]:
         return self.ranks.to_first(self._own_state())

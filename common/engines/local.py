@@ -83,6 +83,12 @@ class Engine:
     def whole(self, parameter: Any) -> Tensor:
         return parameter.detach()
 
+    def shape_of(self, parameter: Any) -> torch.Size:
+        return getattr(parameter, "ds_shape", parameter.shape)
+
+    def assign(self, parameter: Any, whole: Tensor) -> None:
+        parameter.detach().copy_(whole)
+
     def weight_bytes(self) -> int:
         return sum(self._own_part(parameter).nbytes for parameter in self.parameters.values())
 

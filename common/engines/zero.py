@@ -51,16 +51,23 @@ class Zero(Engine):
         return float(self._outermost.get_global_grad_norm())
 
     def whole(self, parameter: Any) -> Tensor:
-        if self._is_stage_3 and parameter.ds_status.name == "INFLIGHT":  # prefetched for a pass that never came
-            self._outermost.empty_partition_cache()
-        with self._deepspeed.zero.GatheredParameters([parameter], enabled=self._is_stage_3):
+        with self._gathered(parameter):
             return parameter.detach().clone()
+
+    def assign(self, parameter: Any, whole: Tensor) -> None:
+        with self._gathered(parameter, modifier_rank=0):
+            super().assign(parameter, whole)
 
     def optimizer_states(self) -> list[list[dict[str, Any]]]:
         return self.ranks.to_first(self._own_state())
 
+    def _gathered(self, parameter: Any, modifier_rank: int | None = None) -> Any:
+        if self._is_stage_3 and parameter.ds_status.name == "INFLIGHT":  # prefetched for a pass that never came
+            self._outermost.empty_partition_cache()
+        return self._deepspeed.zero.GatheredParameters([parameter], modifier_rank, enabled=self._is_stage_3)
+
     def _start_optimizer(self) -> None:
-        tensors = ((p, len(getattr(p, "ds_shape", p.shape)) > 1) for p in self.trained.values())
+        tensors = ((p, len(self.shape_of(p)) > 1) for p in self.trained.values())
         self.optimizer = make_optimizer(tensors, self.plan.model.optim, self.plan.settings)
         self._outermost, *_ = self._deepspeed.initialize(
             model=self._root, optimizer=self.optimizer, config=self._config

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
@@ -40,12 +39,8 @@ class Tree:
         self._pack, self._copies = pack, dict[torch.device, Tree]()
         self.positions = torch.as_tensor(pack.positions, device=device)
         self._subtree_ends = torch.as_tensor(pack.subtree_ends, device=device)
-        self.blocks = []
-        size = QUERIES_PER_BLOCK[device.type]
-        for start in range(0, len(pack), size):
-            stop = min(start + size, len(pack))
-            keys = np.flatnonzero(pack.subtree_ends[:stop] > start)
-            self.blocks.append(Block(slice(start, stop), torch.as_tensor(keys, device=device)))
+        spans = pack.blocks(QUERIES_PER_BLOCK[device.type])
+        self.blocks = [Block(queries, torch.as_tensor(keys, device=device)) for queries, keys in spans]
 
     def to(self, device: torch.device) -> "Tree":
         if device == self.positions.device:

@@ -34,8 +34,8 @@ class Loader:
         # Trained weights stay in fp32, where small updates are not rounded away.
         self._dtype = dtype if settings.use_lora else torch.float32
         self.model: PreTrainedModel = build_skeleton(config, self._dtype, settings.trust_remote_code)
-        files = WeightFiles(settings.base_model, getattr(config, "fp8_block", None))
-        self._checkpoint = Checkpoint(files, self.model)
+        self.files = WeightFiles(settings.base_model, getattr(config, "fp8_block", None))
+        self._checkpoint = Checkpoint(self.files, self.model)
         self._stored = set(self.model.state_dict())
         self._loaded: dict[Tensor, nn.Parameter] = {}
         self._in_fp32 = tuple(self.model._keep_in_fp32_modules_strict or ())

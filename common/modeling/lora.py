@@ -1,8 +1,9 @@
 """Adds the adapter, gives it its first values, and writes it as plain PEFT reads it on the stock model."""
 
+import json
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,8 @@ class Adapter:
         self, model: PreTrainedModel, settings: Settings, token_ids: Sequence[int] = (), start: Path | None = None
     ) -> None:
         """`start` is a saved adapter to go on from."""
-        self._settings, self._start = settings, load_file(start / WEIGHTS_FILE) if start else None
+        self._settings, self._start = settings, load_file(start / WEIGHTS_FILE) if start else {}
+        self.token_ids = list(token_ids)
         linear = projections(model)
         routed = {path: module for path, module in model.named_modules() if isinstance(module, GroupedExperts)}
         targets = select_targets(settings.lora_targets, list(linear), list(routed))
@@ -60,13 +62,19 @@ class Adapter:
         for module in model.modules():
             if isinstance(module, LoraLayer):
                 module.forward = partial(_adapted, module, settings.alpha / settings.lora_rank, settings.lora_dropout)
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad and not parameter.is_meta and (self._start or ".lora_" in name):
+        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        if unused := sorted(self._start.keys() - map(_saved_key, trained)):
+            raise UserError(f"The adapter in {start} has {unused[0]}, for which this run has no place.")
+        for name, parameter in trained.items():
+            if ".lora_" not in name:  # rows of tokens, those of the saved adapter first
+                saved = self._start.get(_saved_key(name), parameter.detach()[:0])
+                parameter.data[: len(saved)] = saved
+            elif not parameter.is_meta:
                 parameter.data = self.first_value(name, parameter.shape).to(parameter.device)
 
     def first_value(self, name: str, shape: torch.Size) -> Tensor:
         """PEFT's distribution, drawn from the seed and the name alone, so that it is the same under any sharding."""
-        if self._start is not None:
+        if _saved_key(name) in self._start:
             return _from_saved(name, self._start[_saved_key(name)], shape)
         if ".lora_B" in name:
             return torch.zeros(shape)
@@ -131,8 +139,14 @@ def _from_saved(name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
     return tensor.view(shape[1], shape[2], shape[0]).permute(2, 0, 1).contiguous()
 
 
+def saved_reader(folder: Path) -> Callable[[str, torch.Size], Tensor]:
+    """Gives a saved adapter's tensors by the names and shapes that they have in the model."""
+    saved = load_file(folder / WEIGHTS_FILE)
+    return lambda name, shape: _from_saved(name, saved[_saved_key(name)], shape)
+
+
 def saved_token_ids(folder: Path) -> list[int]:
-    rows = LoraConfig.from_pretrained(str(folder)).trainable_token_indices or []
+    rows = json.loads((folder / "adapter_config.json").read_text()).get("trainable_token_indices") or []
     return next(iter(rows.values())) if isinstance(rows, dict) else rows
 
 

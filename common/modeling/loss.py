@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 from transformers import PreTrainedModel
 
 from ..dataset.conversation import IGNORED_LABEL, TokenSequence
-from ..dataset.packing import Indices, Pack
+from ..dataset.packing import Pack
 from ..planner.memory import HEAD_ROWS
 from .attention import Tree
 from .device import input_device
@@ -39,9 +38,10 @@ def tree_hidden_states(model: PreTrainedModel, pack: Pack) -> Tensor:
 
 def tree_loss(model: PreTrainedModel, pack: Pack, weight: float = 1.0) -> Tensor:
     """`weight` times the pack's loss. It scales the head's gradients where they are made, which fp16 needs."""
-    nodes, label_rows = np.unique(pack.label_nodes, return_inverse=True)
-    hidden = tree_hidden_states(model, pack)[torch.as_tensor(nodes, device=input_device(model))]
-    chunks = _chunks(label_rows, pack.label_targets, HEAD_ROWS[hidden.device.type], hidden.device)
+    hidden = tree_hidden_states(model, pack)[torch.as_tensor(pack.labelled_nodes, device=input_device(model))]
+    on_device = partial(torch.as_tensor, device=hidden.device)
+    spans = pack.label_chunks(HEAD_ROWS[hidden.device.type])
+    chunks = ((span, on_device(rows), on_device(targets)) for span, rows, targets in spans)
     return with_head(model, hidden, partial(_head_loss, chunks, weight))
 
 
@@ -60,18 +60,6 @@ def with_head(model: PreTrainedModel, hidden: Tensor, use: Callable[[Tensor, Ten
 
 def _head_loss(chunks: Chunks, weight: float, hidden: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     return _ChunkedHead.apply(hidden, matrix, bias, chunks, weight, torch.is_grad_enabled())
-
-
-def _chunks(rows: Indices, targets: Indices, size: int, device: torch.device) -> Chunks:
-    """Each span of labelled nodes, with its labels as (row within the span, target)."""
-    for start in range(0, int(rows.max(initial=-1)) + 1, size):
-        first, last = np.searchsorted(rows, [start, start + size])
-        labels = (rows[first:last] - start, targets[first:last])
-        yield (
-            slice(start, start + size),
-            torch.as_tensor(labels[0], device=device),
-            torch.as_tensor(labels[1], device=device),
-        )
 
 
 def _cross_entropy(logits: Tensor, rows: Tensor, targets: Tensor, weight: float) -> tuple[Tensor, Tensor]:

@@ -2,21 +2,17 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
-from ..dataset.conversation import TokenSequence
-from ..dataset.packing import pack_sequences
+from ..dataset.packing import trial_tree, why_trial_failed
 from ..errors import first_line
 from .attention import TreeUnsupported, tree_attention
 from .device import Compute
 from .loss import tree_hidden_states, with_head
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
-# Relative error of the logits. Rounding stays far below these; a misplaced token or a rescaled head does not.
-_EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.15
 
 
 def why_no_tree(model: PreTrainedModel, compute: Compute, longest: int) -> str | None:
@@ -46,11 +42,8 @@ def _rescaled_beyond(config: Any) -> float:
 
 @torch.no_grad()
 def _ruled_out_by_trial(model: PreTrainedModel, compute: Compute) -> str | None:
-    draw = np.random.default_rng(0)
-    stem, *branches = draw.integers(model.config.get_text_config().vocab_size, size=(3, 6)).tolist()
-    sequences = [TokenSequence.of(stem + branch, [False] + [True] * 11) for branch in sorted(branches)]
-    (pack,) = pack_sequences(sequences, max_tokens=64)
-    last = torch.as_tensor(sequences[1].input_ids[None, :-1], dtype=torch.long, device=compute.device)
+    pack, path = trial_tree(model.config.get_text_config().vocab_size)
+    last = torch.as_tensor(path[None], dtype=torch.long, device=compute.device)
     was_training = model.training
     try:
         with compute.autocast():
@@ -65,7 +58,4 @@ def _ruled_out_by_trial(model: PreTrainedModel, compute: Compute) -> str | None:
     finally:
         model.train(was_training)
 
-    difference = float((packed - alone).norm() / alone.norm())
-    if not difference <= (_EXACT_TOLERANCE if compute.precision == "fp32" else _ROUNDED_TOLERANCE):
-        return f"on a trial tree its logits differed from the reference by {difference:.1%}"
-    return None
+    return why_trial_failed(float((packed - alone).norm() / alone.norm()), compute.precision)

@@ -29,7 +29,8 @@ class WeightFiles:
     def __init__(self, base_model: str, fp8_block: Sequence[int] | None) -> None:
         self.base_model, self._block = base_model, fp8_block
         self._stored: dict[str, _Stored] = {}
-        for path in _fetch(base_model):
+        self.paths = _fetch(base_model)
+        for path in self.paths:
             try:
                 self._stored |= _open(path)
             except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:

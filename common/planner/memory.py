@@ -86,7 +86,7 @@ class MemoryModel:
         model = self.architecture
         if not self.settings.use_lora:
             return 4 * model.total_parameters
-        return model.quantizable * self._frozen_bytes + (model.text_parameters - model.quantizable) * self._bytes
+        return model.quantizable * self.frozen_bytes + (model.text_parameters - model.quantizable) * self.float_bytes
 
     @cached_property
     def card_of_each_layer(self) -> list[int]:
@@ -102,12 +102,12 @@ class MemoryModel:
         return int(self.trained * (4 + self._optimizer_bytes))
 
     @property
-    def _bytes(self) -> int:
+    def float_bytes(self) -> int:
         return 4 if self.precision == "fp32" else 2
 
     @property
-    def _frozen_bytes(self) -> float:
-        return _QUANTIZED_BYTES.get(self.settings.quantization, self._bytes if self.settings.use_lora else 4)
+    def frozen_bytes(self) -> float:
+        return _QUANTIZED_BYTES.get(self.settings.quantization, self.float_bytes if self.settings.use_lora else 4)
 
     @property
     def _optimizer_bytes(self) -> float:
@@ -133,7 +133,7 @@ class MemoryModel:
 
     @cached_property
     def _layer_bytes(self) -> list[float]:
-        return [layer.quantizable * self._frozen_bytes for layer in self.architecture.layers]
+        return [layer.quantizable * self.frozen_bytes for layer in self.architecture.layers]
 
     @cached_property
     def _busiest_share(self) -> float:
@@ -146,12 +146,12 @@ class MemoryModel:
 
     def _working_weights(self, layout: Layout) -> float:
         model, adapts = self.architecture, self.settings.use_lora
-        total: float = model.largest_matrix * self._bytes if self.settings.quantization != "none" else 0
+        total: float = model.largest_matrix * self.float_bytes if self.settings.quantization != "none" else 0
         if not adapts and self.precision != "fp32":  # autocast's copies, kept for the backward pass
             total += 2 * (model.largest_layer if layout.gradient_checkpointing else self.trained)
         if layout.shards_weights:
-            table = model.hidden * model.vocabulary * (self._bytes if adapts else 4)
-            frozen_unit = (model.largest_layer_without_experts + model.largest_matrix) * self._frozen_bytes
+            table = model.hidden * model.vocabulary * (self.float_bytes if adapts else 4)
+            frozen_unit = (model.largest_layer_without_experts + model.largest_matrix) * self.frozen_bytes
             unit = frozen_unit if adapts else 8 * model.largest_layer  # with fused experts, and whole gradients
             total += 2 * table + 3 * unit  # each with its receive buffer, and the next unit on its way
         return total
@@ -160,7 +160,7 @@ class MemoryModel:
         model = self.architecture
         kept = self._kept_per_token
         if layout.gradient_checkpointing:
-            per_token = len(kept) * model.hidden * (self._bytes if self.settings.use_lora else 4) + max(kept)
+            per_token = len(kept) * model.hidden * (self.float_bytes if self.settings.use_lora else 4) + max(kept)
         else:
             per_token = sum(kept)
         if layout.sharding == "layers":
@@ -176,24 +176,26 @@ class MemoryModel:
     def _kept(self, layer: Layer) -> float:
         """What autograd keeps of one token in one layer."""
         settings, hidden = self.settings, self.architecture.hidden
-        total: float = 4 * layer.normed_width + self._bytes * layer.attended_width
+        total: float = 4 * layer.normed_width + self.float_bytes * layer.attended_width
         # A gated MLP keeps its gate, the gate's activation and what they multiply.
-        total += self._bytes * sum(3 * p.inputs for path, p in layer.projections.items() if _ends_mlp(path, p, hidden))
+        total += self.float_bytes * sum(
+            3 * p.inputs for path, p in layer.projections.items() if _ends_mlp(path, p, hidden)
+        )
         learning = {path: p for path, p in layer.projections.items() if path in self._targets or not settings.use_lora}
-        dropped = self._bytes + 1  # a copy and its mask
+        dropped = self.float_bytes + 1  # a copy and its mask
         if settings.use_lora and settings.lora_dropout:
             total += dropped * sum(p.inputs for p in learning.values())
         else:  # siblings share one input
             inputs = {
                 (is_mlp(path), p.inputs, p.outputs == hidden and "q_" not in path) for path, p in learning.items()
             }
-            total += self._bytes * sum(width for _, width, _ in inputs)
-        total += self._bytes * settings.lora_rank * len(learning) if settings.use_lora else 4 * layer.normed_width
+            total += self.float_bytes * sum(width for _, width, _ in inputs)
+        total += self.float_bytes * settings.lora_rank * len(learning) if settings.use_lora else 4 * layer.normed_width
         if experts := layer.experts:
             width = experts.down.inputs
-            total += 8 * experts.total + experts.chosen * 4 * width * self._bytes
+            total += 8 * experts.total + experts.chosen * 4 * width * self.float_bytes
             if experts.path in self._targets or not settings.use_lora:
-                total += experts.chosen * (hidden + width) * (dropped if settings.lora_dropout else self._bytes)
+                total += experts.chosen * (hidden + width) * (dropped if settings.lora_dropout else self.float_bytes)
         return total
 
     @cached_property
@@ -205,12 +207,12 @@ class MemoryModel:
             widths.append(2 * layer.attended_width)
             if experts := layer.experts:
                 widths.append(3 * experts.chosen * max(experts.gate_up))
-        return self._bytes * max(widths)
+        return self.float_bytes * max(widths)
 
     def _head(self, layout: Layout) -> float:
         model = self.architecture
         if layout.packing == "none":
-            return layout.pack_tokens * model.vocabulary * (8 + self._bytes)  # logits, log-softmax and a gradient
+            return layout.pack_tokens * model.vocabulary * (8 + self.float_bytes)  # logits, log-softmax and a gradient
         gradients = 0 if self.settings.use_lora else 4 * model.hidden * model.vocabulary
         return 8 * min(HEAD_ROWS[self.device], layout.pack_tokens) * model.vocabulary + gradients
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..config import Precision, Settings
-from ..errors import UserError
+from ..errors import DoesNotFit, UserError
 from ..hardware import GIB, GPU_TYPES, Machine, typical_machine
 from .architecture import Architecture
 from .memory import Layout, MemoryModel
@@ -108,18 +108,28 @@ def what_would_fit(plan: Plan) -> list[str]:
     return found + [f"{count} x {gpu}" for count, gpu in clusters]
 
 
-def smallest_cluster(plan: Plan, gpu: str) -> tuple[int, str] | None:
+def smallest_cluster(plan: Plan, gpu: str, fewest: int = 1) -> tuple[int, str] | None:
     """The fewest such GPUs that hold the run at its full length, without offload."""
-    for count in (1, 2, 4, 8, 16, 32, 64, 128, 256):
+    for count in (fewest, *(2**power for power in range(fewest.bit_length(), 9))):
         if plan.model.weight_bytes / 2 > count * GPU_TYPES[gpu].gib * GIB:  # halved, since it may be in fp32 here
             continue
-        changes = {"gpus": min(count, 8), "nnodes": max(count // 8, 1), "backend": "auto", "precision": None}
-        settings = plan.settings.model_copy(update=_OPEN_LAYOUT | changes | {"offload": False})
-        if make_plan(
-            plan.model.architecture, settings, typical_machine(gpu, settings.gpus), settings.max_seq_length
-        ).fits:
+        if plan_on(plan, count, gpu).fits:
             return count, gpu
     return None
+
+
+def recommended_cluster(plan: Plan, fewest: int = 1) -> tuple[int, str]:
+    """The fewest GPUs of the usual kinds, and then the smallest kind."""
+    clusters = [found for gpu in ("rtx4090", "a100-80gb", "h200") if (found := smallest_cluster(plan, gpu, fewest))]
+    if not clusters:
+        raise DoesNotFit("The run does not fit 256 x h200. Lower its length, or train an adapter.")
+    return min(clusters, key=lambda cluster: cluster[0])
+
+
+def plan_on(plan: Plan, count: int, gpu: str) -> Plan:
+    changes = {"gpus": min(count, 8), "nnodes": max(count // 8, 1), "backend": "auto", "precision": None}
+    settings = plan.settings.model_copy(update=_OPEN_LAYOUT | changes | {"offload": False})
+    return make_plan(plan.model.architecture, settings, typical_machine(gpu, settings.gpus), settings.max_seq_length)
 
 
 def _either(choice: bool | None) -> tuple[bool, ...]:

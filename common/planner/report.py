@@ -90,7 +90,11 @@ def in_short(count: int) -> str:
 
 def _hardware(plan: Plan) -> str:
     settings, machine = plan.settings, plan.machine
-    devices = f"{settings.gpus} x {machine.name}" if machine.device == "cuda" else f"this {machine.name}"
+    devices = (
+        f"{settings.gpus} x {machine.name}"
+        if machine.device == "cuda"
+        else f"{'this' if machine.is_local else 'a'} {machine.name}"
+    )
     return devices + f" on each of {settings.nnodes} machines" * (settings.nnodes > 1)
 
 

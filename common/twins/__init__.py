@@ -7,7 +7,7 @@ import xxhash
 
 from ..bundled import bundled_file, cache_folder
 from ..config import Settings
-from ..models import get_model_config
+from ..registry import get_model_config
 
 
 def with_twin(settings: Settings) -> Settings:

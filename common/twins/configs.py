@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..models import base_configs, get_model_config
+from ..registry import base_configs, get_model_config
 
 VOCABULARY = 1024
 

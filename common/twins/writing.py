@@ -16,7 +16,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from .. import hub
 from ..modeling.skeleton import build_skeleton
-from ..models import get_model_config
+from ..registry import get_model_config
 from .tokenizers import FAMILIES, family_and_template, make_tokenizer
 
 _SHARDS = 3

@@ -1,0 +1,67 @@
+"""Trains several of the registry's models on the same data, one after another."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rich.table import Table
+
+from . import pipeline
+from .api_configs import PathLike, TrainingConfig
+from .config import CLOUD_BACKENDS, Settings
+from .console import say, stdout
+from .errors import DoesNotFit, TrainingError, UserError, printable
+from .launch import launch_alone
+from .ranks import Ranks
+from .run import Run
+
+DEFAULT_DATA = "hanzoai/zen-agentic-dataset"
+DEFAULT_MODELS = ("qwen3-4b", "devstral-24b", "devstral-123b", "glm47-358b")
+
+
+class Outcome(NamedTuple):
+    status: str  # finished, skipped or failed; planned after a dry run, and submitted for a detached job
+    output_dir: Path
+    reason: str = ""
+
+
+def train_all_models(
+    dataset_path: PathLike | list[PathLike] = DEFAULT_DATA,
+    output_base: PathLike = "./output",
+    models: Sequence[str] | None = None,
+    **settings: Any,
+) -> dict[str, Outcome]:
+    """Skips a model that cannot fit, and goes on after one that fails. `settings` are those of TrainingConfig."""
+    keys = [models] if isinstance(models, str) else DEFAULT_MODELS if models is None else models
+    runs = {
+        key: TrainingConfig(key, dataset_path, Path(output_base, f"zen-coder-{key}"), **settings).to_settings()
+        for key in keys
+    }
+    outcomes = {}
+    for key, run_settings in runs.items():
+        say(f"\n{key}")
+        outcomes[key] = _train(run_settings)
+        if outcomes[key].reason:
+            say(outcomes[key].reason)
+    table = Table("Model", "Outcome", "Folder or reason", box=None, pad_edge=False)
+    table.columns[2].overflow = "fold"
+    for key, outcome in outcomes.items():
+        table.add_row(key, outcome.status, printable(outcome.reason.rpartition("\n")[2] or str(outcome.output_dir)))
+    say("")
+    stdout.print(table, soft_wrap=False)
+    return outcomes
+
+
+def _train(settings: Settings) -> Outcome:
+    try:
+        if settings.backend in CLOUD_BACKENDS or settings.dry_run:
+            pipeline.train(settings)
+        else:
+            if not Run(settings.output_dir).is_finished:
+                pipeline.plan_for_weights(settings, Ranks())  # before any data is fetched
+            launch_alone(settings)
+    except (UserError, TrainingError) as error:
+        return Outcome(
+            "skipped" if isinstance(error, DoesNotFit) else "failed", settings.output_dir, str(error).strip()
+        )
+    return Outcome("planned" if settings.dry_run else str(Run(settings.output_dir).status), settings.output_dir)

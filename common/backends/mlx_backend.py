@@ -1,0 +1,162 @@
+"""LoRA and QLoRA on mlx-lm's models. Its own loop neither weights steps by tokens, nor clips, nor can be resumed."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import torch
+from mlx import nn, optimizers
+from mlx.utils import tree_flatten, tree_map, tree_unflatten
+from mlx_lm.generate import BatchGenerator
+from transformers import PretrainedConfig
+
+from .. import hub
+from ..config import Settings
+from ..console import say, warn
+from ..dataset.conversation import TokenSequence
+from ..dataset.packing import Pack, pack_sequences
+from ..dataset.training_data import TrainingData
+from ..errors import BackendRefusal
+from ..mlx_modeling.adapter import MlxAdapter
+from ..mlx_modeling.loading import check_architecture, load_base
+from ..mlx_modeling.loss import checkpoint_layers, reference_loss, tree_loss, why_no_tree
+from ..mlx_modeling.tree import open_tree
+from ..modeling.lora import saved_reader
+from ..planner.plan import Plan
+from . import Readiness, Write, supervised_tokens
+from .course import Course
+from .first_adapter import AdapterOutline
+from .no_tree import without_tree
+from .selection import MLX_OPTIMIZERS
+
+_ABSORBED = "kv_b_proj"  # mlx-lm splits it by head, into layers that take no adapter
+_DENSE_ATTENTION_TOKENS = 1024  # mlx-lm's latent attention scores every pair of a pack's tokens
+_OPTIMIZER_FILE = "optimizer.safetensors"
+
+
+class MlxBackend:
+    name = "mlx"
+
+    def __init__(self, plan: Plan, config: PretrainedConfig) -> None:
+        self._plan, self._config = plan, config
+        if not mx.metal.is_available():
+            mx.disable_compile()  # on a CPU it would start a C++ compiler for each function
+
+    def load(self, data: TrainingData, checkpoint: Path | None) -> None:
+        check_architecture(hub.read_config(self._plan.settings.base_model))
+        settings = self._with_adaptable_targets()
+        outline = AdapterOutline(settings, self._config, data, checkpoint)
+        self._peft, folder = outline.adapter, outline.files.paths[0].parent
+        block = getattr(self._config, "fp8_block", None)
+        self.model = load_base(folder, block, self._plan.model.precision, settings.quantization)
+        values = {name: value.numpy() for name, value in outline.first_values.items()}
+        self._adapter = MlxAdapter(self.model, settings, values, outline.adapter.token_ids)
+        self.model.eval()
+
+    def generate(self, prompts: Sequence[list[int]], stop_ids: Sequence[int], max_new_tokens: int) -> list[list[int]]:
+        generator = BatchGenerator(self.model, stop_tokens=[[token] for token in stop_ids])
+        answers: dict[int, list[int]] = {
+            number: [] for number in generator.insert(list(prompts), [max_new_tokens] * len(prompts))
+        }
+        while responses := generator.next_generated():
+            for response in responses:
+                answers[response.uid].append(response.token)
+        generator.close()
+        return list(answers.values())
+
+    def get_ready(self, checkpoint: Path | None) -> Readiness:
+        if self._plan.layout.packing == "tree":
+            self._plan = self._fitted_to_mlx(self._plan)
+        plan = self._plan
+        if plan.layout.gradient_checkpointing:
+            checkpoint_layers(self.model)
+        optim = plan.model.optim if plan.model.optim in MLX_OPTIMIZERS else "adamw_torch"
+        if optim != plan.model.optim:
+            say(f"MLX has no {plan.model.optim}, so this run's AdamW keeps its state in fp32.")
+        kind = optimizers.SGD if optim == "sgd" else partial(optimizers.AdamW, bias_correction=True)
+        self._optimizer = kind(plan.settings.lr, weight_decay=plan.settings.weight_decay)
+        if checkpoint:
+            self._optimizer.state = tree_unflatten(mx.load(str(checkpoint / _OPTIMIZER_FILE)))
+        trained = sum(value.size for value in self._adapter.values().values())
+        return Readiness(plan, optim, trained, sum(value.nbytes for _, value in tree_flatten(self.model.parameters())))
+
+    def train(self, course: Course) -> None:
+        for step in course.steps:
+            course.end(step, **self._step(step, course.begin(step), course.rate(step)))
+
+    def summed_loss(self, sequences: Sequence[TokenSequence]) -> float:
+        return sum(float(self._on(piece, lambda loss: loss())) for piece in self._pieces(sequences))
+
+    def collect_result(self) -> Write:
+        def write(folder: Path) -> None:
+            self._peft.save({name: torch.from_numpy(value) for name, value in self._adapter.values().items()}, folder)
+            self._adapter.add_for_mlx_lm(folder)
+
+        return write
+
+    def collect_optimizer(self) -> Write:
+        state = dict(tree_flatten(self._optimizer.state))
+        return lambda folder: mx.save_safetensors(str(folder / _OPTIMIZER_FILE), state)
+
+    def go_back_to(self, checkpoint: Path) -> None:
+        read, values = saved_reader(checkpoint), self._adapter.values()
+        self._adapter.assign({name: read(name, torch.Size(value.shape)).numpy() for name, value in values.items()})
+
+    def _step(self, step: int, sequences: Sequence[TokenSequence], rate: float) -> dict[str, float]:
+        settings, pieces, count = self._plan.settings, self._pieces(sequences), supervised_tokens(sequences)
+        if not count:
+            return {"loss": 0.0, "grad_norm": 0.0, "computed_tokens": 0}
+        self.model.train()
+        total, summed = 0.0, None
+        for number, piece in enumerate(pieces):
+            self._adapter.draws.seed = hash((settings.seed, step, number))
+            share, gradients = self._on(piece, lambda loss: nn.value_and_grad(self.model, lambda: loss() / count)())
+            summed = gradients if summed is None else tree_map(mx.add, summed, gradients)
+            mx.eval(share, summed)
+            total += float(share)
+        self.model.eval()
+        clipped, norm = optimizers.clip_grad_norm(summed, settings.max_grad_norm)
+        if math.isfinite(float(norm)):
+            self._optimizer.learning_rate = rate
+            self._optimizer.update(self.model, clipped)
+            mx.eval(self.model.trainable_parameters(), self._optimizer.state)
+        mx.clear_cache()  # packs differ in size, so few of the freed buffers would be used again
+        return {"loss": total, "grad_norm": float(norm), "computed_tokens": sum(map(len, pieces))}
+
+    def _pieces(self, sequences: Sequence[TokenSequence]) -> Sequence[Pack | TokenSequence]:
+        layout = self._plan.layout
+        return pack_sequences(sequences, layout.pack_tokens) if layout.packing == "tree" else sequences
+
+    def _on(self, piece: Pack | TokenSequence, use: Callable[[Callable[[], mx.array]], Any]) -> Any:
+        """Gives `use` the function for the piece's summed loss, with the model in the state that it needs."""
+        with ExitStack() as stack:
+            if isinstance(piece, Pack):
+                return use(partial(tree_loss, self.model, piece, stack.enter_context(open_tree(self.model, piece))))
+            return use(partial(reference_loss, self.model, piece))
+
+    def _with_adaptable_targets(self) -> Settings:
+        settings = self._plan.settings
+        targets = self._plan.model.architecture.lora_targets(settings.lora_targets)
+        if not any(path.endswith(_ABSORBED) for path in targets):
+            return settings
+        if any(target.endswith(_ABSORBED) for target in settings.lora_targets):
+            raise BackendRefusal.of("mlx", f"mlx-lm splits {_ABSORBED} by head, so --lora-targets cannot name it")
+        warn(f"mlx-lm splits {_ABSORBED} by head, so it gets no adapter. The other layers of attention do.")
+        return settings.model_copy(update={"lora_targets": [p for p in targets if not p.endswith(_ABSORBED)]})
+
+    def _fitted_to_mlx(self, plan: Plan) -> Plan:
+        text = self._config.get_text_config()
+        if reason := why_no_tree(self.model, text.vocab_size, plan.model.precision):
+            return without_tree(plan, reason)
+        tokens, rotary = plan.layout.pack_tokens, getattr(text, "rope_parameters", None) or {}
+        if getattr(text, "kv_lora_rank", None) and not plan.settings.pack_tokens:
+            tokens = min(tokens, max(plan.longest, _DENSE_ATTENTION_TOKENS))
+        if rotary.get("llama_4_scaling_beta"):
+            # Beyond this, mlx-lm scales queries by their place in the pack. A longer sequence has a pack to itself.
+            tokens = min(tokens, rotary["original_max_position_embeddings"])
+        return replace(plan, layout=replace(plan.layout, pack_tokens=tokens))

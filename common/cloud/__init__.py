@@ -1,0 +1,37 @@
+"""Runs that another service trains: Hugging Face Jobs, and AutoTrain. `auto` never chooses them."""
+
+from typing import Any
+
+from ..config import Settings
+from ..console import say
+from ..dataset.corpus import Corpus
+from ..errors import UserError
+from ..run import Run
+from . import autotrain, hf_jobs
+from .following import Job, cancel, follow
+from .hub_client import HubClient
+
+
+def train_in_the_cloud(settings: Settings, corpus: Corpus, run: Run, request: dict[str, Any]) -> None:
+    if run.status != "submitted":
+        (hf_jobs if settings.backend == "hf-jobs" else autotrain).start(settings, corpus, run, request)
+    if run.status == "submitted" and (settings.detach or settings.dry_run):
+        say(f"The job is at {run.record['job']['url']}. To fetch its result: zen-trainer job follow {run.folder}")
+    elif run.status == "submitted":
+        follow(open_job(run), run)
+
+
+def manage_job(action: str, run: Run) -> None:
+    if "job" not in run.record:
+        raise UserError(f"{run.folder} holds no cloud job. Name the --output-dir of the command that submitted one.")
+    if run.status != "submitted":
+        say(f"The job at {run.record['job']['url']} has ended, and the run is {run.status}.")
+    elif action == "status":
+        say(f"The job at {run.record['job']['url']} is {open_job(run).state().name}.")
+    else:
+        (follow if action == "follow" else cancel)(open_job(run), run)
+
+
+def open_job(run: Run) -> Job:
+    kind = hf_jobs.HubJob if run.record["backend"] == "hf-jobs" else autotrain.SpaceJob
+    return kind(HubClient(), run.record["job"])

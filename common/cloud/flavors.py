@@ -1,0 +1,115 @@
+"""Plans a run on each kind of hardware that the hub rents out, and asks before any is rented."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..config import Settings
+from ..console import say, warn
+from ..errors import DoesNotFit, UserError, suggest
+from ..hardware import GIB, rented_machine
+from ..planner.architecture import Architecture
+from ..planner.cost import Workload, hours
+from ..planner.plan import Plan, make_plan
+from ..planner.report import describe
+
+_UNITS_IN_AN_HOUR = {"second": 3600, "minute": 60, "hour": 1}
+_HOURS_TO_INSTALL, _DOWNLOADED_IN_AN_HOUR = 0.1, 700 * GIB  # both assumed
+
+
+class Offer(NamedTuple):
+    flavor: str
+    hourly_rate: float
+    plan: Plan
+    workload: Workload
+    disk: float
+
+    @property
+    def hours(self) -> tuple[float, float]:
+        start = _HOURS_TO_INSTALL + self.plan.model.architecture.stored_bytes / _DOWNLOADED_IN_AN_HOUR
+        low, high = hours(self.plan, self.workload)
+        return start + low, start + high
+
+    @property
+    def shortfall(self) -> str | None:
+        needed = self.plan.model.architecture.stored_bytes + self.plan.result_bytes
+        on_disk = f"it needs {needed / GIB:,.0f} GiB of disk, and there are {self.disk / GIB:,.0f}"
+        return self.plan.shortfall or (on_disk if needed > self.disk else None)
+
+
+def best_offer(
+    hardware: Sequence[Any], architecture: Architecture, settings: Settings, longest: int, workload: Workload
+) -> Offer:
+    """The flavor that was named, or the one on which the whole run costs least."""
+    usable = {each.name: each for each in hardware if not each.accelerator or each.accelerator.type == "gpu"}
+    if settings.flavor and settings.flavor not in usable:
+        raise UserError(f"The hub has no flavor {settings.flavor!r}. {suggest(settings.flavor, usable)}")
+    candidates = (
+        [usable[settings.flavor]] if settings.flavor else [each for each in usable.values() if each.accelerator]
+    )
+    offers, reasons = [], {}
+    for each in candidates:
+        try:
+            offer = _offer(each, architecture, settings, longest, workload)
+        except UserError as refusal:
+            reasons[each.name] = str(refusal).rstrip(".")
+            continue
+        if offer.shortfall and not (settings.force and settings.flavor):
+            reasons[each.name] = offer.shortfall
+        else:
+            offers.append(offer)
+    if not offers:
+        dearest = max(candidates, key=_hourly_rate, default=None)
+        detail = f" On {dearest.name}: {reasons[dearest.name]}." if dearest else ""
+        raise DoesNotFit(f"The run fits {'no flavor of the hub' if not settings.flavor else 'no such flavor'}.{detail}")
+    return min(offers, key=lambda offer: offer.hourly_rate * sum(offer.hours))
+
+
+def confirm(offer: Offer, settings: Settings, limit: str) -> bool:
+    """Shows the plan and the cost. False for a dry run; a refusal to rent is an error."""
+    say(describe(offer.plan, offer.workload))
+    if (planned := offer.plan.settings.global_batch) != settings.global_batch:
+        warn(f"{offer.flavor} has {offer.plan.settings.gpus} GPUs, so a step has {planned} conversations.")
+    low, high = (span * offer.hourly_rate for span in offer.hours)
+    say(f"{offer.flavor} costs ${offer.hourly_rate:,.2f} an hour: ${low:,.2f} to ${high:,.2f} for this run. {limit}")
+    if settings.dry_run or settings.yes:
+        return not settings.dry_run
+    try:
+        answer = input("Upload the data privately, and rent it? [y/N] ")
+    except (EOFError, OSError, NotImplementedError):
+        answer = ""
+    if answer.strip().lower() not in ("y", "yes"):
+        raise UserError("Nothing was uploaded or rented. Answer yes, or pass --yes.")
+    return True
+
+
+def _offer(each: Any, architecture: Architecture, settings: Settings, longest: int, workload: Workload) -> Offer:
+    card = each.accelerator
+    gpus = int(card.quantity) if card else 1
+    if "gpus" in settings.given and settings.gpus != gpus:
+        raise UserError(f"it has {gpus} GPUs, and --gpus is {settings.gpus}")
+    if gpus != settings.gpus:  # the step keeps its size, so the flavor does not change the result
+        share = {"batch_size": math.ceil(settings.global_batch / gpus), "grad_accum": 1}
+        settings = settings.model_copy(update={"gpus": gpus, **(share if settings.sharding != "layers" else {})})
+    cores = _amount(each.cpu)
+    machine = rented_machine(
+        card and card.model, gpus, _bytes(card.vram) / gpus if card else 0, _bytes(each.ram), cores
+    )
+    plan = make_plan(architecture, settings, machine, longest)
+    return Offer(each.name, _hourly_rate(each), plan, workload, _bytes(each.ephemeral_storage))
+
+
+def _hourly_rate(each: Any) -> float:
+    if each.unit_label not in _UNITS_IN_AN_HOUR:
+        raise UserError(f"The hub prices {each.name} by the {each.unit_label!r}, which is unknown here.")
+    return each.unit_cost_usd * _UNITS_IN_AN_HOUR[each.unit_label]
+
+
+def _amount(text: str) -> float:
+    number = re.match(r"[\d.]+", text)
+    return float(number[0]) if number else math.inf
+
+
+def _bytes(text: str) -> float:
+    return _amount(text) * (1e12 if "T" in text else 1e9)

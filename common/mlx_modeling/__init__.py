@@ -1,0 +1,1 @@
+"""The model in MLX: loading, adapters, tree attention and the loss."""
