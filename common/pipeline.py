@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .backends.selection import check_packages, refuse_what_it_cannot_do
+from .backends.selection import as_run_by, check_packages, refuse_what_it_cannot_do
 from .config import CLOUD_BACKENDS, Settings
 from .console import say, silence
 from .dataset.corpus import Corpus
@@ -138,7 +138,11 @@ def _show_dry_run(settings: Settings) -> None:
     say(f"Settings {json.dumps(as_recorded(settings), ensure_ascii=False)}")
     if not machine.is_local:
         say(f"This machine does not have {settings.gpus} GPUs, so the plan assumes them to be {machine.name}.")
-    say(describe(plan, Workload.assumed(plan, len(corpus.splits["train"]) or DEFAULT_SAMPLES)))
+    say(
+        describe(
+            as_run_by(settings.backend, plan), Workload.assumed(plan, len(corpus.splits["train"]) or DEFAULT_SAMPLES)
+        )
+    )
     say(verdict(plan))
     say(f"Launch command: {equivalent_command(settings, [word for word in sys.argv if word != '--dry-run'])}")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from .backends import make_backend
 from .backends.course import Course
-from .backends.selection import check_packages, choose_backend
+from .backends.selection import as_run_by, check_packages, choose_backend
 from .console import say
 from .dataset.corpus import Corpus
 from .dataset.summary import announce_losses
@@ -40,7 +40,6 @@ class Training:
     def load(self, chosen: str | None = None, hand_over: Callable[[str], None] | None = None) -> bool:
         """False if `hand_over` took the run to a process of its own, as Unsloth needs, and finished it there."""
         checkpoint, ranks = self._checkpoint, self._ranks
-        say(describe(self.plan, self._prepared.workload(self.settings)))
         refuse_unless_it_fits(self.plan)
         if checkpoint and not all(ranks.from_all(checkpoint.exists())):
             raise UserError(f"Not every machine has {checkpoint}. Copy it to each, or use a shared --output-dir.")
@@ -55,8 +54,10 @@ class Training:
                         raise UserError("This run is Unsloth's, which needs a process of its own. Call train().")
                     hand_over(name)
                     return False
-                check_packages(self.plan, name)
-                self.backend = make_backend(name, self.plan, self._prepared.config, ranks)
+                plan = as_run_by(name, self.plan)
+                say(describe(plan, self._prepared.workload(self.settings)))
+                check_packages(plan, name)
+                self.backend = make_backend(name, plan, self._prepared.config, ranks)
                 say(f"Resuming from {checkpoint}." if checkpoint else f"Loading {self.settings.base_model}.")
                 self.backend.load(self.data, checkpoint)
                 return True

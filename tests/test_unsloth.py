@@ -26,7 +26,8 @@ import inspect, json
 from common.backends.unsloth_import import import_unsloth
 import_unsloth()
 import unsloth
-from common.backends import unsloth_backend as ours
+unsloth.models.rl._patch_trl_rl_trainers("sft_trainer")  # as it does by itself on a GPU
+from common.backends import selection, unsloth_backend as ours
 from common.hardware import typical_machine
 from common.planner.plan import make_plan
 from common.planning import find_architecture
@@ -34,17 +35,18 @@ from common.recipes import TRAIN_RECIPE, resolve
 
 settings = resolve(TRAIN_RECIPE, {})
 plan = make_plan(find_architecture(settings), settings, typical_machine("h100", 1), 512)
+plan = selection.as_run_by("unsloth", plan)
 calls = [
     (unsloth.FastLanguageModel.from_pretrained, ours.loading_arguments(plan)),
     (unsloth.FastModel.from_pretrained, ours.loading_arguments(plan)),
     (unsloth.FastLanguageModel.get_peft_model, ours.adapter_arguments(plan)),
-    (unsloth.FastModel.get_peft_model, ours.adapter_arguments(plan)),
+    (unsloth.models.vision.FastBaseModel.get_peft_model, ours.adapter_arguments(plan)),
     (ours.SFTConfig, ours.trainer_arguments(plan)),
 ]
 unknown = [name for function, names in calls for name in names if name not in inspect.signature(function).parameters]
 overridden = ["get_train_dataloader", "get_batch_samples", "training_step", "compute_loss", "_prepare_inputs"]
 unknown += [name for name in overridden if not hasattr(ours.SFTTrainer, name)]
-print(json.dumps([unsloth.FastLanguageModel.__module__, ours.SFTConfig.__name__, unknown]))
+print(json.dumps([unsloth.FastLanguageModel.__module__, ours.SFTTrainer.__name__, unknown]))
 """
 
 
@@ -86,4 +88,4 @@ def test_an_identity_run_goes_on_from_its_checkpoint(train, tmp_path):
 def test_its_gpu_classes_take_our_arguments():
     result = run_python("-c", GPU_SIGNATURES, UNSLOTH_ALLOW_CPU="1")
     assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout.splitlines()[-1]) == ["unsloth.models.loader", "UnslothSFTConfig", []]
+    assert json.loads(result.stdout.splitlines()[-1]) == ["unsloth.models.loader", "UnslothSFTTrainer", []]

@@ -10,6 +10,7 @@ from ..dataset.packing import saved_by_sharing
 from ..dataset.training_data import TrainingData
 from ..errors import BackendRefusal
 from ..hardware import GIB, require_package
+from ..planner.memory import Layout
 from ..planner.plan import Plan
 from ..registry import get_model_config
 
@@ -33,6 +34,14 @@ def choose_backend(plan: Plan, data: TrainingData, refusals: Mapping[str, str]) 
         passed_over[name] = reason
     say(f"Backend: {name}." + "".join(f"\n  Not {other}: {reason}." for other, reason in passed_over.items()))
     return name
+
+
+def as_run_by(backend: str, plan: Plan) -> Plan:
+    if backend != "unsloth":
+        return plan
+    packing = "none" if plan.settings.packing == "none" else "padding-free"
+    checkpointing = plan.settings.gradient_checkpointing is not False
+    return replace(plan, layout=Layout("none", False, packing, plan.layout.pack_tokens, checkpointing))
 
 
 def refuse_what_it_cannot_do(plan: Plan) -> None:
@@ -109,9 +118,7 @@ def _unsloth_limits(plan: Plan) -> Limits:
     yield model.tower_weights, "it would load the model with its towers, under other names"
     yield not _is_installed("unsloth"), "it is not installed (make setup-unsloth, or the extra [unsloth])"
     routed = sum(layer.experts.size for layer in model.layers if layer.experts)
-    frugal = replace(plan, layout=replace(plan.layout, sharding="none", offload=False, pack_tokens=plan.longest))
-    frugal = replace(frugal, layout=replace(frugal.layout, gradient_checkpointing=True))
-    needed = frugal.device_bytes + routed * (plan.model.float_bytes - plan.model.frozen_bytes)
+    needed = as_run_by("unsloth", plan).device_bytes + routed * (plan.model.float_bytes - plan.model.frozen_bytes)
     usable = f"{needed / GIB:,.1f} GiB, and {plan.device_budget / GIB:,.1f} are usable"
     cause = "it leaves routed experts unquantized, and so needs" if routed else "it needs"
     yield needed > plan.device_budget and not settings.force, f"{cause} {usable}"

@@ -1,7 +1,6 @@
 """Unsloth's model and kernels under TRL's SFTTrainer. Import this only after `import_unsloth`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -53,7 +52,6 @@ def adapter_arguments(plan: Plan) -> dict[str, Any]:
         "lora_dropout": settings.lora_dropout,
         "target_modules": sorted({path.rpartition(".")[2] for path in targets}),
         "use_gradient_checkpointing": _checkpointing(plan),
-        "temporary_location": str(cache_folder("unsloth") / "buffers"),
     }
 
 
@@ -82,16 +80,14 @@ def trainer_arguments(plan: Plan) -> dict[str, Any]:
 
 
 def _checkpointing(plan: Plan) -> str | bool:
-    return plan.settings.gradient_checkpointing is not False and "unsloth"
+    return plan.layout.gradient_checkpointing and "unsloth"
 
 
 class UnslothBackend:
     name = "unsloth"
 
     def __init__(self, plan: Plan, config: PretrainedConfig) -> None:
-        packing = "none" if plan.settings.packing == "none" else "padding-free"
-        layout = replace(plan.layout, packing=packing, gradient_checkpointing=bool(_checkpointing(plan)))
-        self._plan, self._config = replace(plan, layout=layout), config
+        self._plan, self._config = plan, config
 
     def load(self, data: TrainingData, checkpoint: Path | None) -> None:
         plan, self._tokenizer = self._plan, data.labeller.tokenizer
@@ -129,7 +125,10 @@ class UnslothBackend:
         return Readiness(plan, plan.model.optim, trained, sum(p.nbytes for p in self.model.parameters()))
 
     def train(self, course: Course) -> None:
+        in_fp32 = [parameter.data for parameter in self._trained.values()]
         self._trainer = _CourseTrainer(self.model, self._tokenizer, self._optimizer, self._plan, course)
+        for parameter, value in zip(self._trained.values(), in_fp32, strict=True):
+            parameter.data = value  # on a quantized model, TRL has rounded the adapter to bf16
         if course.steps:
             with explaining_lack_of_memory(self._plan):
                 self._trainer.train()

@@ -41,7 +41,8 @@ def describe(plan: Plan, workload: Workload, hourly_rate: float | None = None) -
     active = f" ({in_short(model.active_parameters)} active)" * (model.active_parameters < model.total_parameters)
     method = "every weight trained" if not settings.use_lora else f"LoRA of rank {settings.lora_rank}"
     stored = "" if settings.quantization == "none" else f" on {settings.quantization} weights"
-    packing = f"trees of up to {layout.pack_tokens:,} tokens" if layout.packing == "tree" else "no packing"
+    packs = "trees" if layout.packing == "tree" else f"{layout.packing} batches"
+    packing = "no packing" if layout.packing == "none" else f"{packs} of up to {layout.pack_tokens:,} tokens"
     low, high = hours(plan, workload)
     rows = {
         "Model": f"{settings.base_model}, {in_short(model.total_parameters)} parameters{active}",
