@@ -22,16 +22,19 @@ PACKAGES = [
 ]
 EXACT = ("--lora-rank", 4, "--lora-dropout", 0, "--optim", "adamw_torch", "--lr", 2e-3, "--report-to", "none")
 GPU_SIGNATURES = """
-import inspect, json
+import inspect, json, sys
 from common.backends.unsloth_import import import_unsloth
 import_unsloth()
 import unsloth
 unsloth.models.rl._patch_trl_rl_trainers("sft_trainer")  # as it does by itself on a GPU
 from common.backends import selection, unsloth_backend as ours
+from common.config import Settings
 from common.hardware import typical_machine
+from common.pipeline import train
 from common.planner.plan import make_plan
 from common.planning import find_architecture
 from common.recipes import TRAIN_RECIPE, resolve
+from unsloth_zoo.cpu import FastCPUModel
 
 settings = resolve(TRAIN_RECIPE, {})
 plan = make_plan(find_architecture(settings), settings, typical_machine("h100", 1), 512)
@@ -46,6 +49,10 @@ calls = [
 unknown = [name for function, names in calls for name in names if name not in inspect.signature(function).parameters]
 overridden = ["get_train_dataloader", "get_batch_samples", "training_step", "compute_loss", "_prepare_inputs"]
 unknown += [name for name in overridden if not hasattr(ours.SFTTrainer, name)]
+
+# Its kernels need a GPU, but the trainer that it writes for them also runs on its CPU model.
+ours.FastLanguageModel = FastCPUModel
+train(Settings.model_validate_json(sys.argv[1]), "unsloth")
 print(json.dumps([unsloth.FastLanguageModel.__module__, ours.SFTTrainer.__name__, unknown]))
 """
 
@@ -85,7 +92,12 @@ def test_an_identity_run_goes_on_from_its_checkpoint(train, tmp_path):
     assert distance(weights_of(run), expected) < 1e-5 < distance(weights_of(run / "checkpoint-2"), expected)
 
 
-def test_its_gpu_classes_take_our_arguments():
-    result = run_python("-c", GPU_SIGNATURES, UNSLOTH_ALLOW_CPU="1")
+def test_its_gpu_classes_take_our_arguments(train, rows_file, tmp_path):
+    train("--data", rows_file, *EXACT, "--max-steps", 2, "--output-dir", "ours").succeeded()
+    settings = record_of(tmp_path / "ours")["settings"] | {"backend": "unsloth", "output_dir": str(tmp_path / "run")}
+    result = run_python("-c", GPU_SIGNATURES, json.dumps(settings), UNSLOTH_ALLOW_CPU="1", TORCHDYNAMO_DISABLE="1")
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout.splitlines()[-1]) == ["unsloth.models.loader", "UnslothSFTTrainer", []]
+    assert "no padding-free" not in result.stderr
+    for name in ("loss", "grad_norm", "eval_loss"):
+        assert column(tmp_path / "run", name) == pytest.approx(column(tmp_path / "ours", name), rel=1e-4)

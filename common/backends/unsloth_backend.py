@@ -13,6 +13,7 @@ from trl import SFTConfig, SFTTrainer
 from unsloth import FastLanguageModel
 
 from ..bundled import cache_folder
+from ..console import warn
 from ..dataset.conversation import TokenSequence
 from ..dataset.training_data import TrainingData
 from ..errors import BackendRefusal, first_line
@@ -61,7 +62,6 @@ def trainer_arguments(plan: Plan) -> dict[str, Any]:
         "output_dir": str(cache_folder("unsloth") / "trainer"),
         "padding_free": True,
         "max_length": None,
-        "dataset_kwargs": {"skip_prepare_dataset": True},
         "remove_unused_columns": False,
         "per_device_train_batch_size": 1,
         "gradient_accumulation_steps": 1,
@@ -160,12 +160,16 @@ class _CourseTrainer(SFTTrainer):
         super().__init__(
             model=model,
             args=SFTConfig(**trainer_arguments(plan) | {"max_steps": max(len(course.steps), 1)}),
-            train_dataset=Dataset.from_list([{"input_ids": [0, 0], "labels": [0, 0]}]),  # only its columns are read
+            # A stand-in. Told to skip its preparation, Unsloth would turn padding-free batches off.
+            train_dataset=Dataset.from_list([{"input_ids": [0, 0], "labels": [0, 0]}]),
             processing_class=tokenizer,
             optimizers=(optimizer, schedule),
             callbacks=[_AfterEachStep(self)],
         )
         self.remove_callback(PrinterCallback)
+        self._packs = plan.layout.packing != "none" and self.data_collator.padding_free
+        if plan.layout.packing != "none" and not self._packs:
+            warn("Unsloth has no padding-free batches for this model. Training one sequence at a time instead.")
 
     def get_train_dataloader(self) -> Any:
         steps: Any = [{"step": step} for step in self._course.steps]
@@ -205,10 +209,9 @@ class _CourseTrainer(SFTTrainer):
 
     def _batches(self, sequences: Sequence[TokenSequence]) -> Iterator[tuple[dict[str, Tensor], int]]:
         """Each with its number of trained tokens."""
-        layout = self._plan.layout
         groups: list[list[TokenSequence]] = []
         for sequence in sequences:
-            if not groups or layout.packing == "none" or sum(map(len, [*groups[-1], sequence])) > layout.pack_tokens:
+            if not groups or not self._packs or sum(map(len, [*groups[-1], sequence])) > self._plan.layout.pack_tokens:
                 groups.append([])
             groups[-1].append(sequence)
         for group in groups:
