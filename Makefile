@@ -48,7 +48,7 @@ smoke: setup ## Train every script's tiny twin in NF4
 	@$(BIN)/python tools/smoke.py $(FLAGS)
 
 test: setup-dev ## Run the tests, offline, on tiny models
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-integration: setup-dev ## Run the tests that download something, or are slow
 	$(BIN)/python -m pytest -m integration $(ARGS)

@@ -10,6 +10,7 @@ from . import pipeline
 from .api_configs import PathLike, TrainingConfig
 from .config import CLOUD_BACKENDS, Settings
 from .console import say, stdout
+from .dataset.sources import find_sources, names_hub_data
 from .errors import DoesNotFit, TrainingError, UserError, printable
 from .launch import launch_alone
 from .ranks import Ranks
@@ -37,6 +38,8 @@ def train_all_models(
         key: TrainingConfig(key, dataset_path, Path(output_base, f"zen-coder-{key}"), **settings).to_settings()
         for key in keys
     }
+    # A missing file would fail them all.
+    find_sources([value for value in {v for each in runs.values() for v in each.data} if not names_hub_data(value)])
     outcomes = {}
     for key, run_settings in runs.items():
         say(f"\n{key}")

@@ -12,8 +12,9 @@ from .run import Run
 def finished_run(folder: Path) -> Run:
     run = Run(folder)
     if not run.is_finished:
-        cause = "holds a run that has not finished" if run.record else "is not a run's folder"
-        raise UserError(f"--from needs a finished run, and {folder} {cause}. Name the folder that has its run.json.")
+        if run.record:
+            raise UserError(f"--from needs a finished run, and {folder} is {run.status}. Repeat its command first.")
+        raise UserError(f"{folder} is not a run's folder. Give --from the folder that has the run's run.json.")
     return run
 
 

@@ -1,5 +1,6 @@
 """Hours and cost on the smallest usual hardware that holds a run."""
 
+from numbers import Real
 from typing import Any
 
 from .config import Settings
@@ -13,8 +14,9 @@ from .registry import get_model_config
 
 
 def estimate(settings: Settings, samples: int, hourly_rate: float) -> dict[str, Any]:
-    if not (samples > 0 and hourly_rate >= 0):
-        raise UserError("num_samples must be above zero, and hourly_rate cannot be below it.")
+    if not (all(isinstance(value, Real) for value in (samples, hourly_rate)) and samples > 0 and hourly_rate >= 0):
+        raise UserError("num_samples must be a number above zero, and hourly_rate one of zero or more.")
+    settings = settings.model_copy(update={"max_steps": None})  # the question is about that many samples
     plan = make_plan(find_architecture(settings), settings, typical_machine("h200", 1), settings.max_seq_length)
     count, gpu = recommended_cluster(plan, fewest=settings.gpus * settings.nnodes)
     plan = plan_on(plan, count, gpu)

@@ -148,13 +148,13 @@ def _show_dry_run(settings: Settings) -> None:
 
 
 def _where_to_start(settings: Settings, run: Run, request: dict[str, Any]) -> Path | str | None:
+    run.check_available(request, settings.overwrite)
     needed = {"base model": starting_weights(settings) or settings.base_model, "--from run": settings.from_run}
     for name, path in needed.items():
         if path and Path(path).resolve() in (run.folder.resolve(), *(each.resolve() for each in run.checkpoints())):
             raise UserError(
                 f"The {name} lies in {run.folder}, which this run would replace. Choose another --output-dir."
             )
-    run.check_available(request, settings.overwrite)
     if settings.overwrite:
         return None
     if run.is_finished:

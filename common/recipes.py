@@ -41,8 +41,10 @@ def resolve_family(recipe: Mapping[str, Any], flags: Mapping[str, Any]) -> Setti
     values = _merge({"use_lora": lora_by_default, **recipe}, given)
     variant, stage = values["model"], values["stage"]
     if variant not in FAMILY_VARIANTS:
-        raise UserError(f"{variant!r} is not a member of the family. {suggest(variant, FAMILY_VARIANTS)}")
-    values.setdefault("data", [str(_stage_file(dataset_path, stage))])
+        origin = "" if "model" in given else ", the model of the --from run,"
+        raise UserError(f"{variant!r}{origin} is not a member of the family. {suggest(variant, FAMILY_VARIANTS)}")
+    if "data" not in values:
+        values["data"] = [str(_stage_file(dataset_path, stage))]
     settings = validate(values)
     folder = variant if stage == "instruct" else f"{variant}-{stage}"
     logging_dir = settings.logging_dir and settings.logging_dir / folder

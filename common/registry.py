@@ -56,6 +56,7 @@ FAMILY_VARIANTS = ("zen-nano", "zen-omni", "zen-coder", "zen-next")
 
 
 def get_model_config(model_key: str) -> ModelConfig:
+    model_key = str(model_key)
     if model_key not in ZEN_MODELS:
         remedy = "Name a hub model or a folder with --base-model." if "/" in model_key else ""
         raise UserError(f"Unknown model {model_key!r}. {remedy or suggest(model_key, ZEN_MODELS)}")

@@ -100,7 +100,8 @@ class Training:
 
             self.run.write_json("training_config.json", self.run.record["settings"])
             self.run.finish(write_result, status=status, data=self.data.summary())
-        say(f"Done. The {'adapter' if self.settings.use_lora else 'model'} is in {self.run.folder}")
+        result = "adapter" if self.settings.use_lora else "model"
+        say(f"{'Done. ' * (status == 'finished')}The {result} is in {self.run.folder}")
 
     def _stored_layout(self) -> Layout | None:
         """A resumed run keeps its layout, whatever memory is free now, unless it is asked for another."""

@@ -84,7 +84,7 @@ def test_it_starts_a_space_whose_result_comes_back(installed, hub, cli, train, o
     assert started.returncode == 0 and TOKEN not in started.stdout + started.stderr, started.stdout + started.stderr
     assert {repo["type"] for repo in hub.created} == {"dataset", "space"}
     assert all(repo["private"] for repo in hub.created) and hub.space_secrets["HF_TOKEN"] == TOKEN
-    assert "is running" in cli("job", "status", "space").succeeded().out
+    assert ": running" in cli("job", "status", "space").succeeded().out
 
     train("--data", rows_file, "--max-steps", 1).succeeded()
     files = {path.name: path.read_bytes() for path in (tmp_path / "run").glob("adapter_*")}

@@ -74,6 +74,10 @@ def test_sharded_ranks_go_back_to_the_best(twin, overfitting, tmp_path, sharding
     assert best < 14 and distance(weights_of(tmp_path / "run"), weights_of(tmp_path / f"run/checkpoint-{best}")) == 0
 
 
+def test_given_data_replaces_the_stage_file(script, rows_file):
+    assert "bundled" not in script("--tiny", "--data", rows_file, "--dry-run").succeeded().out
+
+
 def test_an_adapter_goes_through_the_stages(script, tmp_path):
     base, instruct, thinking = (tmp_path / f"checkpoints/zen-nano{end}" for end in ("-base", "", "-thinking"))
     script("--tiny", "--use-lora", "--lora-rank", 3, "--stage", "base", *BRIEF).succeeded()

@@ -69,9 +69,10 @@ def test_a_detached_job_is_found_again_and_cancelled(hub, cli, train, rows_file,
     (job,) = hub.jobs
     assert job.spec["timeoutSeconds"] == 1800
     train("--data", rows_file, "--overwrite").refused("job cancel")
-    assert "is running" in cli("job", "status", "run").succeeded().out
+    assert ": running" in cli("job", "status", "run").succeeded().out
     cli("job", "cancel", "run").succeeded()
     assert job.stage == "CANCELED" and record_of(tmp_path / "run")["status"] == "cancelled" and not hub.repos
+    assert cli("job", "follow", "run").status == 1
     cli("job", "follow", "elsewhere").refused("no cloud job")
 
 

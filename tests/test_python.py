@@ -145,4 +145,5 @@ def test_all_models_skips_and_goes_on(cli, rows_file, tmp_path):
     outcome = cli("train-all", *flags, "--tiny", "--model", "zen-nano", "--model", "glm47-flash")
     assert outcome.status == 1 and re.search(r"zen-nano +failed .*glm47-flash +finished", outcome.out, re.DOTALL)
     assert record_of(tmp_path / "all/zen-coder-glm47-flash")["status"] == "finished"
+    cli("train-all", "--data", "missing.jsonl").refused("missing.jsonl")
     assert re.search("kimi-k2-1t +skipped", cli("train-all", *flags, "--model", "kimi-k2-1t").succeeded().out)

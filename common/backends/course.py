@@ -104,7 +104,7 @@ class Course:
         run, plan, ranks = self._run, ready.plan, self._ranks
         say(
             f"Training {ready.trained_weights:,} weights for {counted(self._total_steps, 'step')} of "
-            f"{self._settings.global_batch} conversations, with {self._backend.name} on {plan.machine.device}, "
+            f"{counted(self._settings.global_batch, 'conversation')}, with {self._backend.name} on {plan.machine.device}, "
             f"in {counted(ranks.count, 'rank')}."
         )
         run.update(

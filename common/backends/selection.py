@@ -90,7 +90,7 @@ def _limits(name: str, plan: Plan) -> Limits:
         value = getattr(settings, setting)
         yield value != alone, f"it trains on one device, not with {flag_for(setting)} {value}"
     yield settings.offload, "it has no --offload"
-    yield not settings.use_lora, "it trains adapters only, not with --no-use-lora"
+    yield not settings.use_lora, "it trains adapters only (--use-lora), not every weight (--no-use-lora)"
     yield "experts" in settings.lora_targets, "it does not take --lora-targets experts"
     yield plan.model.precision == "fp16", "in --precision fp16 it would skip the steps that overflow"
     yield not settings.use_flash_attention, "it picks its own attention kernels, against --no-use-flash-attention"

@@ -5,7 +5,7 @@ from typing import Any
 from ..config import Settings
 from ..console import say
 from ..dataset.corpus import Corpus
-from ..errors import UserError
+from ..errors import TrainingError, UserError
 from ..run import Run
 from . import autotrain, hf_jobs
 from .following import Job, cancel, follow
@@ -24,10 +24,15 @@ def train_in_the_cloud(settings: Settings, corpus: Corpus, run: Run, request: di
 def manage_job(action: str, run: Run) -> None:
     if "job" not in run.record:
         raise UserError(f"{run.folder} holds no cloud job. Name the --output-dir of the command that submitted one.")
+    subject = f"The job at {run.record['job']['url']}"
     if run.status != "submitted":
-        say(f"The job at {run.record['job']['url']} has ended, and the run is {run.status}.")
+        ending = f"{subject} has ended. The run's status: {run.status}."
+        if action == "follow" and not run.is_finished:
+            raise TrainingError(ending)
+        say(ending)
     elif action == "status":
-        say(f"The job at {run.record['job']['url']} is {open_job(run).state().name}.")
+        state = open_job(run).state().name
+        say(f"{subject}: {state}." + f" Fetch its result: zen-trainer job follow {run.folder}" * (state == "done"))
     else:
         (follow if action == "follow" else cancel)(open_job(run), run)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..config import Settings
-from ..console import say, warn
+from ..console import counted, say, warn
 from ..errors import DoesNotFit, UserError, suggest
 from ..hardware import GIB, rented_machine
 from ..planner.architecture import Architecture
@@ -88,7 +88,7 @@ def _offer(each: Any, architecture: Architecture, settings: Settings, longest: i
     card = each.accelerator
     gpus = int(card.quantity) if card else 1
     if "gpus" in settings.given and settings.gpus != gpus:
-        raise UserError(f"it has {gpus} GPUs, and --gpus is {settings.gpus}")
+        raise UserError(f"it has {counted(gpus, 'GPU')}, and --gpus is {settings.gpus}")
     if gpus != settings.gpus:  # the step keeps its size, so the flavor does not change the result
         share = {"batch_size": math.ceil(settings.global_batch / gpus), "grad_accum": 1}
         settings = settings.model_copy(update={"gpus": gpus, **(share if settings.sharding != "layers" else {})})

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config import Settings
-from ..console import say
+from ..console import say, warn
 from ..dataset.corpus import Corpus
 from ..earlier_run import starting_weights
 from ..errors import BackendRefusal
@@ -56,6 +56,8 @@ def start(settings: Settings, corpus: Corpus, run: Run, request: dict[str, Any])
     there = settings.model_copy(update={"backend": "auto"})
     offer = best_offer(hardware, architecture, there, prepared.longest, prepared.workload(settings))
     timeout = settings.job_timeout or math.ceil(2 * offer.hours[1] + 1)
+    if timeout < offer.hours[1]:
+        warn(f"The run may take {offer.hours[1]:.2g} h. If --job-timeout stops it first, its work is lost.")
     if not confirm(offer, settings, f"It is stopped after {timeout:g} h, at ${timeout * offer.hourly_rate:,.2f}."):
         return
 

@@ -1,6 +1,5 @@
 """What a job needs, as one archive: this package, its requirements, the settings, and the files that they name."""
 
-import glob
 import io
 import json
 import tarfile
@@ -10,7 +9,7 @@ from typing import Any
 
 from ..bundled import SHIPPED_FILES, bundled_file
 from ..config import CLOUD_SETTINGS, Settings
-from ..dataset.sources import find_sources
+from ..dataset.sources import find_sources, names_hub_data
 from ..earlier_run import finished_run, starting_adapter, starting_weights
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -57,8 +56,8 @@ def requirements() -> list[str]:
 def _add_data(archive: tarfile.TarFile, settings: Settings) -> list[str]:
     values: list[str] = []
     for value in settings.data:
-        if not Path(value).expanduser().exists() and not glob.has_magic(value):
-            values.append(value)  # a data set of the hub, which the job fetches itself
+        if names_hub_data(value):
+            values.append(value)  # the job fetches it itself
             continue
         for source in find_sources([value]):
             folder = f"data/{len(values)}"

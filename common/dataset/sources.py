@@ -41,6 +41,12 @@ def find_sources(values: Sequence[str]) -> list[Source]:
     return sources
 
 
+def names_hub_data(value: str) -> bool:
+    return bool(_HUB_ID.fullmatch(value)) and not (
+        Path(value).exists() or container_of(Path(value)) or glob.has_magic(value)
+    )
+
+
 def _expand(value: str) -> list[Source]:
     path = Path(value).expanduser()
     if path.is_dir():
@@ -55,8 +61,7 @@ def _expand(value: str) -> list[Source]:
         if not files:
             raise UserError(f"No data file matches {value}. Check the pattern given to --data.")
         return [Source(file, _split_named(file.name) or "train") for file in files]
-    hub_id = _HUB_ID.fullmatch(value)
-    if hub_id and not container_of(path):
+    if names_hub_data(value) and (hub_id := _HUB_ID.fullmatch(value)):
         return _hub_data_set(**hub_id.groupdict())
     neighbours = [file.name for file in path.parent.glob("*") if container_of(file)]
     remedy = suggest(path.name, neighbours[:20]) if neighbours else "Check the path given to --data."
