@@ -104,8 +104,8 @@ class Course:
         run, plan, ranks = self._run, ready.plan, self._ranks
         say(
             f"Training {ready.trained_weights:,} weights for {counted(self._total_steps, 'step')} of "
-            f"{counted(self._settings.global_batch, 'conversation')}, with {self._backend.name} on {plan.machine.device}, "
-            f"in {counted(ranks.count, 'rank')}."
+            f"{counted(self._settings.global_batch, 'conversation')}, with {self._backend.name} "
+            f"on {plan.machine.device}, in {counted(ranks.count, 'rank')}."
         )
         run.update(
             settings=run.record["settings"] | {"optim": ready.optim, "precision": plan.model.precision},
