@@ -10,7 +10,7 @@ FLAGS = $(call flag,--data,DATA) $(call flag,--output-dir,OUTPUT) $(call flag,--
 	$(call flag,--master-addr,MASTER_ADDR) $(call flag,--master-port,MASTER_PORT) $(if $(filter-out 0,$(TINY)),--tiny) $(ARGS)
 
 .PHONY: help setup setup-dev setup-unsloth demo 4b coder-flash coder-max family all-models smoke test \
-	test-integration test-autotrain lint bench bench-data bench-load bench-plan
+	test-integration test-autotrain lint soak bench bench-data bench-resume bench-load bench-plan
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' Makefile
@@ -62,11 +62,17 @@ lint: setup-dev ## Run ruff, mypy and the import rules
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+soak: setup ## Kill a run 30 times, and compare it with an undisturbed one
+	@$(BIN)/python tools/soak.py $(ARGS)
+
 bench: setup-dev ## Time training beside TRL's SFTTrainer; DATA=FILE uses your rows
 	@$(BIN)/python -m benchmarks.speed $(call flag,--data,DATA) $(ARGS)
 
 bench-data: setup ## Time the start of a run on 3.35 million generated rows
 	@$(BIN)/python -m benchmarks.data_scale $(ARGS)
+
+bench-resume: setup ## Time a resume at 1% and at 90% of a million rows
+	@$(BIN)/python -m benchmarks.resume $(ARGS)
 
 bench-load: setup ## Measure loading and a step on an FP8 twin of a billion parameters
 	@$(BIN)/python -m benchmarks.loading $(ARGS)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .errors import TrainingError, UserError, printable, suggest
+from .errors import Stopped, TrainingError, UserError, printable, suggest
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -210,6 +210,9 @@ def _exit_status(command: Callable[[], None]) -> int:
         )
     except TrainingError as error:
         return _fail(str(error), 1)
+    except Stopped as stop:
+        print(printable(str(stop)), file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return _fail("Interrupted. The same command goes on from the last checkpoint, if there is one.", 1)
     except BrokenPipeError:  # as in `check-data --dump | head`

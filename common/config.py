@@ -93,6 +93,7 @@ class Settings(BaseModel):
     use_flash_attention: bool = _option(True, "fused attention kernels; without them, plain matrix products")
 
     save_steps: int = _option(500, "steps between checkpoints", ge=1)
+    save_minutes: float = _option(30.0, "also save when this long has passed since the last checkpoint", gt=0)
     keep_checkpoints: int = _option(3, "checkpoints to keep", ge=1)
     keep_best: bool = _option(False, "end with the weights whose validation loss was the lowest, not with the last")
     eval_steps: int | None = _option(None, "steps between validations (as --save-steps); one ends each run", ge=1)

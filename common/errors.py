@@ -31,6 +31,10 @@ class TrainingError(RuntimeError):
     """A run that started and cannot go on. The command exits with 1."""
 
 
+class Stopped(KeyboardInterrupt):
+    """A run that was asked to stop, and did."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known word, or lists them all."""
     words = sorted(known)

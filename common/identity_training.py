@@ -19,13 +19,22 @@ from .errors import UserError
 from .ranks import Ranks
 from .run import Run
 
-ADJUSTABLE = frozenset({"lr", "epochs", "max_steps", "batch_size", "grad_accum"})
-
 # An answer's first words decide between the name and a real reply. Some run longer, to anchor length and ending.
 _OPENING_TOKENS, _LONGER_TOKENS, _ONE_LONGER_IN = 3, 28, 6
 _ENOUGH_STEPS = 48
 _GLOBAL_BATCH = 8
 _RATE_AT_RANK_16 = 6e-4
+
+
+def trained_batch(settings: Settings) -> int:
+    """The conversations of a step, once the identity recipe has had its say."""
+    return settings.model_copy(update=_smaller_batch(settings)).global_batch
+
+
+def _smaller_batch(settings: Settings) -> dict[str, Any]:
+    if settings.data or settings.global_batch <= _GLOBAL_BATCH or settings.given & {"batch_size", "grad_accum"}:
+        return {}
+    return {"batch_size": max(_GLOBAL_BATCH // settings.ranks, 1), "grad_accum": 1}
 
 
 class IdentityTraining:
@@ -57,9 +66,7 @@ class IdentityTraining:
         settings = self._settings
         if settings.data:
             return settings
-        changes: dict[str, Any] = {}
-        if settings.global_batch > _GLOBAL_BATCH and settings.given.isdisjoint({"batch_size", "grad_accum"}):
-            changes |= {"batch_size": max(_GLOBAL_BATCH // settings.ranks, 1), "grad_accum": 1}
+        changes = _smaller_batch(settings)
         steps_per_epoch = math.ceil(self._data.count("train") / settings.model_copy(update=changes).global_batch)
         epochs = math.ceil(_ENOUGH_STEPS / steps_per_epoch)
         if epochs > settings.epochs and settings.given.isdisjoint({"epochs", "max_steps"}):

@@ -19,12 +19,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .config import Settings
-from .errors import BackendRefusal, DoesNotFit, TrainingError, UserError
+from .errors import BackendRefusal, DoesNotFit, Stopped, TrainingError, UserError
 from .hardware import cores
 from .ranks import RENDEZVOUS_VARIABLE
+from .stopping import deferring_signals
 
-_SECONDS_TO_END = 10
-_REFUSALS = {kind.__name__: kind for kind in (UserError, DoesNotFit, BackendRefusal)}
+_PASSED_ON: dict[str, type[BaseException]] = {
+    kind.__name__: kind for kind in (UserError, DoesNotFit, BackendRefusal, Stopped)
+}
 
 
 def launch(settings: Settings) -> None:
@@ -62,8 +64,8 @@ def serve_as_rank(folder: Path, train: Callable[[Settings, str | None], object])
     try:
         backend = (folder / "backend").read_text() if (folder / "backend").exists() else None
         train(Settings.model_validate_json((folder / "settings.json").read_text()), backend)
-    except Exception as error:  # noqa: BLE001 - the launcher reports it
-        is_explained = isinstance(error, UserError | TrainingError)
+    except (Exception, Stopped) as error:  # noqa: BLE001 - the launcher reports it
+        is_explained = isinstance(error, UserError | TrainingError | Stopped)
         message = str(error) if is_explained else traceback.format_exc()
         report = {"time": time.time(), "rank": int(os.environ.get("RANK", 0)), "message": message}
         report["kind"] = type(error).__name__
@@ -84,12 +86,22 @@ def _meeting_place(settings: Settings) -> Iterator[Path]:
 def _run_children(folder: Path, variables_of_each: Sequence[Mapping[str, object]]) -> list[int | None]:
     """Their statuses, once all have ended or one has failed."""
     children: list[subprocess.Popen[bytes]] = []
-    try:
-        children += (_start(folder, variables) for variables in variables_of_each)
-        while None in (statuses := [child.poll() for child in children]) and not any(statuses):
-            time.sleep(0.05)
-    finally:
-        _end(children)
+    with deferring_signals() as stop:
+        try:
+            children += (_start(folder, variables) for variables in variables_of_each)
+            were_told = False
+            while None in (statuses := [child.poll() for child in children]) and not any(statuses):
+                if stop.is_made and not were_told:
+                    were_told = True
+                    for child in children:
+                        child.terminate()
+                time.sleep(0.05)
+        finally:
+            for child in children:
+                child.kill()
+                child.communicate()
+    if stop.is_made and not any(folder.glob("*.failure")):  # they were still loading, or had just finished
+        raise KeyboardInterrupt
     return statuses
 
 
@@ -120,18 +132,7 @@ def _end_with_launcher() -> None:
     os._exit(1)
 
 
-def _end(children: Sequence["subprocess.Popen[bytes]"]) -> None:
-    for child in children:
-        child.terminate()
-    for child in children:
-        try:
-            child.communicate(timeout=_SECONDS_TO_END)
-        except subprocess.TimeoutExpired:
-            child.kill()
-            child.communicate()
-
-
-def _first_failure(folder: Path, statuses: Sequence[int | None], first_rank: int | None) -> Exception:
+def _first_failure(folder: Path, statuses: Sequence[int | None], first_rank: int | None) -> BaseException:
     """The cause, not the lost connections that the other ranks report after it. A lone child has no `first_rank`."""
     reports = [json.loads(path.read_text()) for path in folder.glob("*.failure")]
 
@@ -144,6 +145,6 @@ def _first_failure(folder: Path, statuses: Sequence[int | None], first_rank: int
             hint = " The system does that when memory runs out." if status == -signal.SIGKILL else ""
             return TrainingError(ended(rank, ending) + hint)
     first = min(reports, key=lambda report: report["time"])
-    if first["kind"] in _REFUSALS:
-        return _REFUSALS[first["kind"]](first["message"])
+    if first["kind"] in _PASSED_ON:
+        return _PASSED_ON[first["kind"]](first["message"])
     return TrainingError(f"{ended(first['rank'], 'failed')} {first['message']}")

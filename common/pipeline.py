@@ -9,7 +9,7 @@ from typing import Any
 
 from .backends.selection import as_run_by, check_packages, refuse_what_it_cannot_do
 from .config import CLOUD_BACKENDS, Settings
-from .console import say, silence
+from .console import say, silence, warn
 from .dataset.corpus import Corpus
 from .deepspeed_config import with_its_total_batch
 from .earlier_run import starting_weights
@@ -23,6 +23,7 @@ from .planning import find_architecture, find_machine, refuse_unless_it_fits, wh
 from .ranks import Ranks
 from .request import as_recorded, request_of
 from .run import Run
+from .storage import damage
 from .training import Training
 
 _FINISHED = "finished"
@@ -113,8 +114,7 @@ def _train(settings: Settings, ranks: Ranks, chosen: str | None) -> Run:
     if not training.load(chosen, hand_over=partial(launch_alone, settings)):
         return Run(settings.output_dir)
     training.start()
-    training.fit()
-    training.save()
+    training.finish()
     return run
 
 
@@ -125,7 +125,10 @@ def _train_elsewhere(settings: Settings) -> Run:
     request = request_of(settings, corpus)
     awaits_this_job = run.status == "submitted" and run.record["request"] == request
     if awaits_this_job or _where_to_start(settings, run, request) != _FINISHED:
-        train_in_the_cloud(settings, corpus, run, request)
+        try:
+            train_in_the_cloud(settings, corpus, run, request)
+        finally:
+            run.release()
     return run
 
 
@@ -155,12 +158,14 @@ def _where_to_start(settings: Settings, run: Run, request: dict[str, Any]) -> Pa
             raise UserError(
                 f"The {name} lies in {run.folder}, which this run would replace. Choose another --output-dir."
             )
-    if settings.overwrite:
+    if run.is_replaced_by(request, settings.overwrite):
         return None
     if run.is_finished:
+        if problem := damage(run.folder, run.record["checksums"]):
+            warn(f"The result has changed since it was saved ({problem}).")
         say(f"{run.folder} already holds this run, finished. Nothing was changed; --overwrite trains it again.")
         return _FINISHED
-    return next(reversed(run.checkpoints()), None)
+    return run.last_good_checkpoint()
 
 
 def _as_checkpoint(start: Path | str | None) -> Path | None:

@@ -11,7 +11,7 @@ from .dataset.corpus import Corpus
 from .dataset.labels import read_template
 from .deepspeed_config import read_deepspeed_config
 from .earlier_run import finished_run
-from .identity_training import ADJUSTABLE
+from .identity_training import trained_batch
 
 _LIBRARIES = (
     *("zen-trainer", "torch", "transformers", "tokenizers", "peft", "bitsandbytes", "accelerate", "deepspeed"),
@@ -23,7 +23,7 @@ _NOT_PART_OF_A_RUN = {"output_dir", "overwrite", "dry_run", "force", "node_rank"
 def request_of(settings: Settings, corpus: Corpus) -> dict[str, Any]:
     """What makes two commands the same run. Files count by their content, not by their path."""
     request = settings.model_dump(mode="json", exclude=_NOT_PART_OF_A_RUN.union(CLOUD_SETTINGS))
-    request["data"] = corpus.fingerprint
+    request |= {"data": corpus.fingerprint, "global_batch": trained_batch(settings)}
     if settings.chat_template:
         request["chat_template"] = _digest(read_template(settings.chat_template))
     if settings.from_run:
@@ -31,7 +31,9 @@ def request_of(settings: Settings, corpus: Corpus) -> dict[str, Any]:
     if settings.deepspeed_config:
         request["deepspeed_config"] = read_deepspeed_config(settings.deepspeed_config)[1]
     if not settings.data:
-        request["kept_from_the_identity_recipe"] = sorted(settings.given & ADJUSTABLE)
+        # The identity recipe changes only what was left open.
+        request["lr_was_given"] = "lr" in settings.given
+        request["length_was_given"] = bool(settings.given & {"epochs", "max_steps"})
     return request
 
 

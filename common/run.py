@@ -1,48 +1,42 @@
-"""A run's folder: its record, metrics, checkpoints and result."""
+"""A run's folder: its record, metrics, checkpoints and result. docs/runs.md describes the format."""
 
 import json
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
-from .errors import UserError
+from filelock import FileLock, Timeout
+
+from .console import warn
+from .differences import differences
+from .errors import TrainingError, UserError
+from .storage import CHECKSUMS, damage, explaining_failed_writes, remove, replace_text, seal, sync
 
 FORMAT_VERSION = 1
 
 P = ParamSpec("P")
+Write = Callable[[Path], None]
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
-_STAGING = ".partial"
-_WORKING_FILES = ("metrics.jsonl", "bad_rows.jsonl", "replay.json", "training_config.json", "tensorboard", _STAGING)
+_STAGING, _REJECTED, _LOCK = ".partial", "rejected-result", ".lock"
+_METRICS, _METRICS_SIZE = "metrics.jsonl", "metrics_bytes.json"
+_WORKING_FILES = (_METRICS, "bad_rows.jsonl", "replay.json", "training_config.json", "tensorboard", _STAGING, _REJECTED)
 _RESULT_FILES = re.compile(
-    r"(adapter_|generation_|tokenizer_)?config\.json|(adapter_)?model.*\.safetensors.*|tokenizer\..*|chat_template\..*"
+    r"(adapter_|generation_|tokenizer_)?config\.json|(adapter_)?model.*\.safetensors.*|adapters\.safetensors"
+    r"|tokenizer\..*|chat_template\..*"
 )
-# An unfinished run may go on with these changed: they alter how it is computed or shown, not what it learns.
-_FREE_ON_RESUME = frozenset(
-    [
-        "packing",
-        "pack_tokens",
-        "gradient_checkpointing",
-        "use_flash_attention",
-        "save_steps",
-        "keep_checkpoints",
-        "eval_steps",
-        "logging_steps",
-        "report_to",
-        "logging_dir",
-    ]
-)
+_SECONDS_FOR_THE_LOCK = 1  # another command may just be looking at it, or a killed rank still be ending
 
 
 def _writing(method: Callable[Concatenate["Run", P], None]) -> Callable[Concatenate["Run", P], None]:
     @wraps(method)
     def on_the_first_rank(run: "Run", /, *args: P.args, **kwargs: P.kwargs) -> None:
         if run.writes:
-            method(run, *args, **kwargs)
+            with explaining_failed_writes(run.folder):
+                method(run, *args, **kwargs)
 
     return on_the_first_rank
 
@@ -50,8 +44,9 @@ def _writing(method: Callable[Concatenate["Run", P], None]) -> Callable[Concaten
 class Run:
     def __init__(self, folder: Path, writes: bool = True) -> None:
         """Only the first rank writes. The others keep a record in memory, and leave the folder alone."""
-        self.folder, self.writes = folder, writes
+        self.folder, self.writes = Path(folder), writes
         self.record: dict[str, Any] = self._read_record() if writes else {}
+        self._lock: FileLock | None = None
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -67,8 +62,16 @@ class Run:
     def is_finished(self) -> bool:
         return self.status == "finished"
 
+    def is_replaced_by(self, request: Mapping[str, Any], overwrite: bool) -> bool:
+        """A command that began its run with --overwrite does not destroy that run when it is typed again."""
+        is_its_own = self.record.get("began_by_overwriting") and not self.is_finished and self.checkpoints()
+        return overwrite and not (is_its_own and not differences(self.record, request))
+
     def check_available(self, request: Mapping[str, Any], overwrite: bool) -> None:
         """Refuses a folder in which this request would destroy something."""
+        if not self.is_finished and self._lock is None and (self.folder / _LOCK).exists():
+            self.hold()
+            self.release()
         if not self.record:
             self._check_no_foreign_files()
         elif self.status == "submitted":
@@ -76,31 +79,50 @@ class Run:
                 f"{self.folder} waits for a job of another command. Choose another --output-dir, or first run "
                 f"'zen-trainer job follow' or 'zen-trainer job cancel' on it."
             )
-        elif not overwrite and (self.is_finished or self.checkpoints()):
-            stored = self.record["request"]
-            changed = [name for name in stored if name in request and stored[name] != request[name]]
-            changed = [name for name in changed if self.is_finished or name not in _FREE_ON_RESUME]
-            if changed:
-                differences = "; ".join(f"{name} was {stored[name]!r}, is now {request[name]!r}" for name in changed)
-                raise UserError(
-                    f"{self.folder} holds {'a finished' if self.is_finished else 'an unfinished'} run of another "
-                    f"command ({differences}). Choose another --output-dir, or replace that run with --overwrite."
-                )
+        elif not overwrite and self._has_work and (changed := differences(self.record, request)):
+            raise UserError(
+                f"{self.folder} holds {'a finished' if self.is_finished else 'an unfinished'} run of another "
+                f"command ({'; '.join(changed)}). Choose another --output-dir, or replace that run with --overwrite."
+            )
 
     @_writing
-    def start(self, request: Mapping[str, Any], resume: bool) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if resume:
-            done = step_of(self.checkpoints()[-1])
-            kept = "".join(json.dumps(line) + "\n" for line in self.metrics() if line["step"] <= done)
-            self._replace("metrics.jsonl", kept)
-        elif self.record:
-            self.update(status="replaced")  # so that an interruption leaves no "finished" run without its files
-            written = {*_WORKING_FILES, *self.record.get("result_files", ()), *self.record.get("other_files", ())}
-            for path in list(self.folder.iterdir()):
-                if path.name in written or _CHECKPOINT.fullmatch(path.name):
-                    _remove(path)
-            self.record = {}
+    def hold(self) -> None:
+        """The system frees the lock when this process ends, however it ends."""
+        if self._lock is None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.folder / _LOCK, thread_local=False)
+            try:
+                lock.acquire(_SECONDS_FOR_THE_LOCK)
+            except Timeout:
+                raise UserError(
+                    f"Another run is using {self.folder}. Stop it, or choose another --output-dir."
+                ) from None
+            self._lock = lock
+
+    def release(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+            self._lock = None
+
+    @_writing
+    def start(self, request: Mapping[str, Any], checkpoint: Path | None, overwrite: bool) -> None:
+        """Takes the folder, and removes whatever came after the checkpoint. Without one, that is the whole run."""
+        self.hold()
+        if self._read_record() != self.record:
+            self.release()
+            raise UserError(f"Another run used {self.folder} while this one was loading. Repeat the command.")
+        if checkpoint:
+            self._cut_metrics(json.loads((checkpoint / _METRICS_SIZE).read_text()))
+            for damaged in self.checkpoints()[self.checkpoints().index(checkpoint) + 1 :]:
+                self._discard(damaged)
+        else:
+            if self.record:
+                self.update(status="replaced")  # so that an interruption leaves no "finished" run without its files
+                written = {*_WORKING_FILES, *self.record.get("result_files", ()), *self.record.get("other_files", ())}
+                for path in list(self.folder.iterdir()):
+                    if path.name in written or _CHECKPOINT.fullmatch(path.name):
+                        remove(path)
+            self.record = {"began_by_overwriting": overwrite}
         self.update(format_version=FORMAT_VERSION, status="running", request=dict(request))
 
     def update(self, **fields: Any) -> None:
@@ -109,7 +131,7 @@ class Run:
 
     @_writing
     def write_json(self, name: str, value: Any) -> None:
-        self._replace(name, json.dumps(value, indent=2) + "\n")
+        replace_text(self.folder / name, json.dumps(value, indent=2) + "\n")
 
     @_writing
     def write_bad_rows(self, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -118,47 +140,88 @@ class Run:
 
     @_writing
     def log(self, **metrics: float) -> None:
-        with (self.folder / "metrics.jsonl").open("a") as file:
+        with (self.folder / _METRICS).open("a") as file:
             file.write(json.dumps(metrics) + "\n")
 
     def metrics(self) -> list[dict[str, Any]]:
-        path = self.folder / "metrics.jsonl"
+        path = self.folder / _METRICS
         whole_lines = path.read_text().split("\n")[:-1] if path.exists() else []  # a kill can cut the last one
         return [json.loads(line) for line in whole_lines]
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first."""
+        """Oldest first, and damaged ones too."""
         return sorted((path for path in self.folder.glob("*") if _CHECKPOINT.fullmatch(path.name)), key=step_of)
 
+    def last_good_checkpoint(self) -> Path | None:
+        if not self._has_work:
+            return None
+        for checkpoint in reversed(self.checkpoints()):
+            if (problem := damage(checkpoint)) is None:
+                return checkpoint
+            warn(f"Passing over {checkpoint}, which is damaged ({problem}).")
+        warn("No checkpoint is whole, so the run starts again from its first step.")
+        return None
+
     @_writing
-    def save_checkpoint(self, step: int, write: Callable[[Path], None], keep: int, spared_step: int | None) -> None:
-        self._staged(write).rename(self.folder / f"checkpoint-{step}")
+    def save_checkpoint(self, step: int, write: Write, keep: int, spared_step: int | None) -> None:
+        def write_all(folder: Path) -> None:
+            write(folder)
+            sync(self.folder / _METRICS)
+            (folder / _METRICS_SIZE).write_text(json.dumps((self.folder / _METRICS).stat().st_size))
+            replace_text(folder / CHECKSUMS, json.dumps(seal(folder), indent=2))
+            sync(folder)
+
+        self._staged(write_all).rename(self.folder / f"checkpoint-{step}")
+        sync(self.folder)
         for old in self.checkpoints()[:-keep]:
             if step_of(old) != spared_step:
-                _remove(old)
+                self._discard(old)
 
     @_writing
-    def finish(self, write: Callable[[Path], None], **fields: Any) -> None:
+    def finish(self, write: Write, why_unfit: Callable[[Path], str | None] | None = None, **fields: Any) -> None:
+        """The status is written last: only then is the result all there."""
         staging = self._staged(write)
-        names = sorted(path.name for path in staging.iterdir())
+        if why_unfit and (problem := why_unfit(staging)):
+            remove(self.folder / _REJECTED)
+            staging.rename(self.folder / _REJECTED)
+            raise TrainingError(f"The result failed its check: {problem}. It is kept in {self.folder / _REJECTED}.")
+        checksums, names = seal(staging), sorted(path.name for path in staging.iterdir())
         self.update(result_files=names)
-        for name in names:
-            _remove(self.folder / name)
+        for name in sorted(names, key=lambda name: name in ("adapter_config.json", "config.json")):  # what loaders seek
+            remove(self.folder / name)
             (staging / name).rename(self.folder / name)
         staging.rmdir()
-        self.update(**{"status": "finished", **fields, "result_files": names})
+        sync(self.folder)
+        self.update(**{"status": "finished", **fields, "result_files": names, "checksums": checksums})
+        sync(self.folder)
 
-    def _staged(self, write: Callable[[Path], None]) -> Path:
+    @property
+    def _has_work(self) -> bool:
+        return self.is_finished or (self.status != "replaced" and bool(self.checkpoints()))
+
+    def _staged(self, write: Write) -> Path:
         staging = self.folder / _STAGING
-        _remove(staging)
+        remove(staging)
         staging.mkdir()
-        write(staging)
+        try:
+            write(staging)
+        except BaseException:
+            remove(staging)  # on a full disk, this is the room in which the failure is recorded
+            raise
         return staging
 
-    def _replace(self, name: str, text: str) -> None:
-        aside = self.folder / f".{name}.partial"
-        aside.write_text(text)
-        aside.replace(self.folder / name)
+    def _discard(self, checkpoint: Path) -> None:
+        """Renamed first, so that no half of it is left under its name."""
+        remove(self.folder / _STAGING)
+        remove(checkpoint.rename(self.folder / _STAGING))
+
+    def _cut_metrics(self, size: int) -> None:
+        path = self.folder / _METRICS
+        path.touch()
+        if path.stat().st_size < size:
+            warn(f"{path} has lost lines of earlier steps. The run goes on without them.")
+            size = path.read_bytes().rfind(b"\n") + 1
+        os.truncate(path, size)
 
     def _read_record(self) -> dict[str, Any]:
         path = self.folder / "run.json"
@@ -166,7 +229,8 @@ class Run:
             return {}
         try:
             record = json.loads(path.read_text())
-            version, _ = int(record["format_version"]), record["request"].keys()
+            if (version := int(record["format_version"])) <= FORMAT_VERSION:
+                record["request"], record["status"] = dict(record["request"]), str(record["status"])
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
             raise UserError(f"{path} is damaged, or not Zen Trainer's. Choose another --output-dir.") from error
         if version > FORMAT_VERSION:
@@ -189,10 +253,3 @@ class Run:
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)

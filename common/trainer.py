@@ -96,8 +96,7 @@ class ZenTrainer:
         self.setup_trainer(*self.load_datasets())
         training, self._training = self._training, None  # a second call starts from the folder, as a command would
         self.trainer, self._splits = self, None
-        training.fit()
-        training.save()
+        training.finish()
         self._run = training.run
         return self._run
 
@@ -140,7 +139,7 @@ class ZenTrainer:
             return self._run.folder
         self.setup_trainer(*self.load_datasets())
         warn("train() has not run, so these weights have learned nothing from it yet.")
-        self._opened().save(status="unfinished")
+        self._opened().save_untrained()
         return self._opened().run.folder
 
     def _opened(self) -> Training:

@@ -1,8 +1,9 @@
-"""A run in this process, stage by stage: the data and the plan, then `load`, `start`, `fit` and `save`."""
+"""A run in this process, stage by stage: the data and the plan, then `load`, `start` and `finish`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from .backends.selection import as_run_by, check_packages, choose_backend
 from .console import say
 from .dataset.corpus import Corpus
 from .dataset.summary import announce_losses
-from .earlier_run import starting_weights
+from .earlier_run import starting_adapter, starting_weights
 from .errors import BackendRefusal, UserError
 from .planner.memory import Layout
 from .planner.plan import Plan, make_plan
@@ -21,7 +22,20 @@ from .planning import refuse_unless_it_fits
 from .preparation import Preparation
 from .ranks import Ranks
 from .request import as_recorded, library_versions
+from .result_check import why_unfit
 from .run import Run
+from .stopping import deferring_signals
+
+_DECIDING_THE_LAYOUT = (
+    "packing",
+    "pack_tokens",
+    "gradient_checkpointing",
+    "gpus",
+    "nnodes",
+    "sharding",
+    "offload",
+    "backend",
+)
 
 
 class Training:
@@ -44,8 +58,12 @@ class Training:
         if checkpoint and not all(ranks.from_all(checkpoint.exists())):
             raise UserError(f"Not every machine has {checkpoint}. Copy it to each, or use a shared --output-dir.")
         chosen_here = chosen is None
-        chosen = chosen or ranks.decide(lambda: self.run.record["backend"] if checkpoint else None)
         refusals = {} if hand_over else {"unsloth": "it needs a process of its own"}
+        used = ranks.decide(lambda: self.run.record["backend"] if checkpoint else None)
+        if used in ("mlx", "unsloth"):
+            chosen = used
+        elif used:
+            refusals |= dict.fromkeys(("mlx", "unsloth"), f"the checkpoints are those of {used}")
         while True:
             name = chosen or choose_backend(self.plan, self.data, refusals)
             try:
@@ -68,7 +86,7 @@ class Training:
 
     def start(self) -> None:
         run, identity = self.run, self._prepared.identity
-        run.start(self._request, resume=self._checkpoint is not None)
+        run.start(self._request, self._checkpoint, self.settings.overwrite)
         with self._noting_failure():
             if identity:
                 identity.add_replay(self.backend, run, self._ranks)
@@ -82,33 +100,38 @@ class Training:
             )
             self._prepared.list_bad_rows(run)
 
-    def fit(self) -> None:
-        with self._noting_failure():
-            Course(self.backend, self.settings, self.data, self.run, self._ranks).follow(self._checkpoint)
+    def finish(self) -> None:
+        """Trains, and saves the result. A request to stop that comes after the last step is too late to matter."""
+        with deferring_signals() as stop, self._noting_failure():
+            Course(self.backend, self.settings, self.data, self.run, self._ranks, stop).follow(self._checkpoint)
             if not self.data.is_whole:
                 say(f"Counted over the {self.data.summary()['tokenized']:,} conversations that were tokenized:")
                 announce_losses(self.data, self.settings)
                 self._prepared.list_bad_rows(self.run)
+            self._save("finished", partial(why_unfit, start=starting_adapter(self.settings)))
+        self.run.release()
+        say(f"Done. The {'adapter' if self.settings.use_lora else 'model'} is in {self.run.folder}")
 
-    def save(self, status: str = "finished") -> None:
+    def save_untrained(self) -> None:
         with self._noting_failure():
-            write_weights = self.backend.collect_result()
+            self._save("unfinished", None)
 
-            def write_result(folder: Path) -> None:
-                write_weights(folder)
-                self._prepared.save_tokenizer(folder)
+    def _save(self, status: str, check: Callable[[Path], str | None] | None) -> None:
+        write_weights = self.backend.collect_result()
 
-            self.run.write_json("training_config.json", self.run.record["settings"])
-            self.run.finish(write_result, status=status, data=self.data.summary())
-        result = "adapter" if self.settings.use_lora else "model"
-        say(f"{'Done. ' * (status == 'finished')}The {result} is in {self.run.folder}")
+        def write_result(folder: Path) -> None:
+            write_weights(folder)
+            self._prepared.save_tokenizer(folder)
+
+        self.run.write_json("training_config.json", self.run.record["settings"])
+        self.run.finish(write_result, check, status=status, data=self.data.summary())
 
     def _stored_layout(self) -> Layout | None:
         """A resumed run keeps its layout, whatever memory is free now, unless it is asked for another."""
         if self._checkpoint is None:
             return None
         stored, asked = self.run.record["request"], self._request
-        is_same = all(stored[name] == asked[name] for name in ("packing", "pack_tokens", "gradient_checkpointing"))
+        is_same = all(stored[name] == asked[name] for name in _DECIDING_THE_LAYOUT)
         return Layout(**self.run.record["layout"]) if is_same else None
 
     @contextmanager
@@ -116,5 +139,8 @@ class Training:
         try:
             yield
         except BaseException as error:
-            self.run.update(status="interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+            try:
+                self.run.update(status="interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+            finally:
+                self.run.release()
             raise

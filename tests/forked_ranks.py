@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import tempfile
+from contextlib import redirect_stderr
+from functools import partial
 from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
@@ -18,7 +20,7 @@ _SECONDS_BEFORE_A_HANG = 180
 
 
 def run_ranks(*arguments, count=2, before=None):
-    """The exit statuses of `zen-trainer train`. `before` is called in each rank first."""
+    """The exit statuses of `zen-trainer train`. `before` is called in each rank first; errors go to stderr-N.txt."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.preloaded"])
     with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT), DS_ACCELERATOR="cpu"):
@@ -38,10 +40,23 @@ def run_ranks(*arguments, count=2, before=None):
     return [process.exitcode for process in processes]
 
 
+def run_alone(*arguments, before=None):
+    """The exit status of a run that is no rank."""
+    return run_ranks(*arguments, count=1, before=partial(_as_no_rank, before))[0]
+
+
+def _as_no_rank(before):
+    del os.environ["RANK"], os.environ["WORLD_SIZE"]
+    if before:
+        before()
+
+
 def _rank(environment, folder, command, before):
     os.environ.update(environment)
     os.chdir(folder)
     torch.set_num_threads(1)
     if before:
         before()
-    os._exit(main(command))
+    with Path(f"stderr-{environment['RANK']}.txt").open("w") as errors, redirect_stderr(errors):
+        status = main(command)
+    os._exit(status)

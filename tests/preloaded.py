@@ -4,7 +4,15 @@ import gc
 import importlib
 
 for name in (
-    *("tests.test_sharding", "common.pipeline", "common.recipes", "common.engines.fsdp", "common.engines.zero"),
+    *(
+        "tests.test_sharding",
+        "tests.test_resume",
+        "tests.test_guards",
+        "common.pipeline",
+        "common.recipes",
+        "common.engines.fsdp",
+        "common.engines.zero",
+    ),
     *("common.backends.transformers_backend", "bitsandbytes", "peft.utils.transformers_weight_conversion"),
 ):
     importlib.import_module(name)

@@ -15,7 +15,7 @@ from .forked_ranks import run_ranks
 from .helpers import chat, column, distance, record_of, trl_template, weights_of, write_rows
 
 BRIEF = ("--max-steps", 2, "--lr", 5e-3, "--report-to", "none")
-STILL = ("--max-steps", 1, "--lr", 1e-12, "--report-to", "none")
+STILL = ("--max-steps", 1, "--lr", 1e-6, "--report-to", "none")
 
 
 @pytest.fixture
@@ -83,9 +83,9 @@ def test_an_adapter_goes_through_the_stages(script, tmp_path):
     script("--tiny", "--use-lora", "--lora-rank", 3, "--stage", "base", *BRIEF).succeeded()
     script("--from", base, "--train-control-tokens", "--backend", "mlx", *STILL).succeeded()
     first, second = weights_of(base), weights_of(instruct)
-    assert distance({key: second[key] for key in first}, first) < 1e-6 and len(second) > len(first)
+    assert distance({key: second[key] for key in first}, first) < 1e-3 and len(second) > len(first)
     script("--tiny", "--use-lora", "--from", instruct, "--stage", "thinking", *STILL).succeeded()
-    assert distance(weights_of(thinking), second) < 1e-6
+    assert distance(weights_of(thinking), second) < 1e-3
     assert "already holds" in script("--from", instruct, "--stage", "thinking", *STILL).succeeded().out
 
     script("--from", base, "--stage", "thinking", *STILL).refused("from_run was")

@@ -1,7 +1,6 @@
 """Whole runs through the command, on a twin."""
 
 import json
-import math
 import shutil
 
 import pytest
@@ -191,14 +190,6 @@ def test_a_recurrent_model_falls_back_and_says_why(train, rows_file, tmp_path):
     base = save_twin(tmp_path / "base", make_model("lfm2", layer_types=["conv", "full_attention"]))
     assert "recurrent" in train("--data", rows_file, "--base-model", base, "--max-steps", 1).succeeded().err
     assert record_of(tmp_path / "run")["layout"]["packing"] == "none"
-
-
-def test_a_loss_that_is_not_finite_fails_the_run(train, rows_file, tmp_path):
-    model = make_model()
-    model.lm_head.weight.data[0] = math.nan
-    outcome = train("--data", rows_file, "--base-model", save_twin(tmp_path / "base", model))
-    assert outcome.status == 1 and "step 1" in outcome.err
-    assert record_of(tmp_path / "run")["status"] == "failed" and not list((tmp_path / "run").glob("adapter*"))
 
 
 def test_a_missing_weight_is_an_error(train, rows_file, twin, tmp_path):

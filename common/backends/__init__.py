@@ -20,7 +20,6 @@ Write = Callable[[Path], None]
 
 
 class Readiness(NamedTuple):
-    plan: Plan  # with the layout that is really used
     optim: str
     trained_weights: int
     weight_bytes: int  # on this rank
@@ -31,6 +30,10 @@ class Backend(Protocol):
 
     name: str
     model: Any
+
+    @property
+    def plan(self) -> Plan:
+        """With the layout that is in use."""
 
     def load(self, data: TrainingData, checkpoint: Path | None) -> None:
         """Loads the base model, with the weights of a checkpoint or of the run that this one starts from."""

@@ -7,42 +7,50 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ..config import Settings
-from ..console import counted, say
+from ..console import counted, say, warn
 from ..dataset.conversation import TokenSequence
 from ..dataset.sources import Split
 from ..dataset.training_data import TrainingData
-from ..errors import TrainingError
+from ..errors import Stopped, TrainingError
 from ..planner.zero_config import zero_config
 from ..ranks import Ranks
 from ..run import Run, step_of
+from ..stopping import StopRequest
+from ..storage import damage
 from . import Backend, Readiness, supervised_tokens
+from .memory_retry import is_out_of_memory, memory_advice
 from .reporting import Reporter
 from .schedule import learning_rate
 
+_PROGRESS = "progress.json"
+
 
 class Course:
-    def __init__(self, backend: Backend, settings: Settings, data: TrainingData, run: Run, ranks: Ranks) -> None:
+    def __init__(
+        self, backend: Backend, settings: Settings, data: TrainingData, run: Run, ranks: Ranks, stop: StopRequest
+    ) -> None:
         self._backend, self._settings, self._data, self._run, self._ranks = backend, settings, data, run, ranks
-        self._total_steps = data.total_steps(settings)
-        # (Loss, step) of each validation. The first rank knows those before a restart.
-        self._validations: list[tuple[float, int]] = ranks.decide(
-            lambda: [(line["eval_loss"], line["step"]) for line in run.metrics() if "eval_loss" in line]
-        )
+        self._stop, self._total_steps = stop, data.total_steps(settings)
+        self._validations: list[tuple[float, int]] = []  # the loss and the step of each
+        self._step = self._saved_step = 0
+        self._validation_is_due = False
 
     def follow(self, checkpoint: Path | None) -> None:
         self._record(self._backend.get_ready(checkpoint))
         if checkpoint:
-            self._data.restore(json.loads((checkpoint / "data_counts.json").read_text()))
-        done = step_of(checkpoint) if checkpoint else 0
-        self.steps = range(done + 1, self._total_steps + 1)
-        with Reporter(self._settings, self._run, done, self._total_steps) as self._reporter:
-            self._backend.train(self)
-        if (best := self._best_step) is not None:
-            if best != self._total_steps:
-                self._backend.go_back_to(self._run.folder / f"checkpoint-{best}")
-            say(f"The result is that of step {best}, whose validation loss is the lowest.")
-            self._run.update(best_step=best, best_eval_loss=min(self._validations)[0])
-        if (test_loss := self._mean_loss("test")) is not None:
+            self._restore(checkpoint)
+        self.steps, self._saved_at = range(self._step + 1, self._total_steps + 1), time.monotonic()
+        try:
+            with Reporter(self._settings, self._run, self._step, self._total_steps) as self._reporter:
+                self._backend.train(self)
+                self._validate_if_due()
+            self._take_the_best()
+            test_loss = self._mean_loss("test")
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise memory_advice(self._backend.plan) from error
+            raise
+        if test_loss is not None:
             say(f"Test loss {test_loss:.4f}")
             self._run.update(test_loss=test_loss)
 
@@ -51,6 +59,7 @@ class Course:
 
     def begin(self, step: int) -> list[TokenSequence]:
         """The step's sequences. Among millions of rows, all of one step's can turn out too long, which leaves none."""
+        self._validate_if_due()  # one that a stop cut short
         self._started = time.perf_counter()
         self._sequences = self._data.step(step, self._settings.global_batch)
         return self._sequences
@@ -59,8 +68,8 @@ class Course:
         settings = self._settings
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):
             raise TrainingError(
-                f"At step {step} the loss is {loss} and the gradient's norm {grad_norm}. "
-                "Nothing of that step was saved. Lower --lr, or use --precision fp32."
+                f"At step {step} the loss is {loss} and the gradient's norm {grad_norm}, on {self._culprits(step)}. "
+                "No weight or checkpoint took that step. Look at those rows, lower --lr, or use --precision fp32."
             )
         self._reporter.step(
             step,
@@ -72,36 +81,95 @@ class Course:
             supervised_tokens=supervised_tokens(self._sequences),
             seconds=time.perf_counter() - self._started,
         )
-        validates = step % (settings.eval_steps or settings.save_steps) == 0 or step == self._total_steps
-        if validates and (validation_loss := self._mean_loss("validation")) is not None:
-            self._reporter.evaluation(step, validation_loss)
-            self._validations.append((validation_loss, step))
-        if step % settings.save_steps == 0 or self._best_step == step < self._total_steps:
-            self._save_checkpoint(step)
+        self._step = step
+        self._validation_is_due = step % (settings.eval_steps or settings.save_steps) == 0 or step == self._total_steps
+        if self._run.record["layout"] != (layout := asdict(self._backend.plan.layout)):
+            self._run.update(layout=layout)
+        self._validate_if_due()
+        if step % settings.save_steps == 0:
+            self._save_checkpoint()
+        self._save_or_stop_if_asked()
 
     @property
     def _best_step(self) -> int | None:
         return min(self._validations)[1] if self._settings.keep_best and self._validations else None
 
+    def _validate_if_due(self) -> None:
+        if self._validation_is_due and (loss := self._mean_loss("validation")) is not None:
+            self._reporter.evaluation(self._step, loss)
+            self._validations.append((loss, self._step))
+        was_due, self._validation_is_due = self._validation_is_due, False
+        if was_due and self._best_step == self._step < self._total_steps:
+            self._save_checkpoint()
+
     def _mean_loss(self, split: Split) -> float | None:
         total, count = 0.0, 0
         for sequences in self._data.whole_split(split, self._settings.global_batch):
+            if split == "validation":  # it can take longer than a machine waits after SIGTERM
+                self._save_or_stop_if_asked()
             total += self._backend.summed_loss(sequences)
             count += supervised_tokens(sequences)
+        if not math.isfinite(total):
+            raise TrainingError(
+                f"After step {self._step} the {split} loss is {total}. Look at its rows, or lower --lr."
+            )
         return total / count if count else None
 
-    def _save_checkpoint(self, step: int) -> None:
+    def _take_the_best(self) -> None:
+        if (best := self._best_step) is None:
+            return None
+        if best != self._total_steps:
+            checkpoint = self._run.folder / f"checkpoint-{best}"
+            if problem := self._ranks.decide(lambda: damage(checkpoint)):
+                return warn(f"{checkpoint} was the best, and is damaged ({problem}). The result is the last step's.")
+            self._backend.go_back_to(checkpoint)
+        say(f"The result is that of step {best}, whose validation loss is the lowest.")
+        return self._run.update(best_step=best, best_eval_loss=min(self._validations)[0])
+
+    def _culprits(self, step: int) -> str:
+        """The rows whose own loss is not finite. Where only a gradient is not, all of the step's."""
+        data, positions = self._data, self._data.positions(step, self._settings.global_batch)
+        found = [p for p in positions if not math.isfinite(self._backend.summed_loss(data.conversation("train", p)))]
+        return "; ".join(dict.fromkeys(map(data.origin, sorted(found or positions, key=data.origin))))
+
+    def _save_or_stop_if_asked(self) -> None:
+        """Any rank's signal or clock counts for all."""
+        is_time = time.monotonic() - self._saved_at >= 60 * self._settings.save_minutes
+        stops, are_time = zip(*self._ranks.from_all((self._stop.is_made, is_time)), strict=True)
+        if any(stops) or any(are_time):
+            self._save_checkpoint()
+        if any(stops):
+            self._run.update(status="interrupted")
+            self._ranks.from_all(None)  # a rank that ends takes the others with it, so none may end before this
+            raise Stopped(f"Stopped after step {self._step}, which is saved. The same command goes on from there.")
+
+    def _save_checkpoint(self) -> None:
+        if self._saved_step == self._step:
+            return
         write_weights, write_optimizer = self._backend.collect_result(), self._backend.collect_optimizer()
+        progress = {
+            "data": self._data.progress,
+            "validations": self._validations,
+            "validation_is_due": self._validation_is_due,
+        }
 
         def write(folder: Path) -> None:
             write_weights(folder)
             write_optimizer(folder)
-            (folder / "data_counts.json").write_text(json.dumps(self._data.progress))
+            (folder / _PROGRESS).write_text(json.dumps(progress))
 
-        self._run.save_checkpoint(step, write, self._settings.keep_checkpoints, spared_step=self._best_step)
+        self._run.save_checkpoint(self._step, write, self._settings.keep_checkpoints, spared_step=self._best_step)
+        self._saved_step, self._saved_at = self._step, time.monotonic()
+
+    def _restore(self, checkpoint: Path) -> None:
+        progress = json.loads((checkpoint / _PROGRESS).read_text())
+        self._data.restore(progress["data"])
+        self._validations = [(loss, step) for loss, step in progress["validations"]]
+        self._validation_is_due = progress["validation_is_due"]
+        self._step = self._saved_step = step_of(checkpoint)
 
     def _record(self, ready: Readiness) -> None:
-        run, plan, ranks = self._run, ready.plan, self._ranks
+        run, plan, ranks = self._run, self._backend.plan, self._ranks
         say(
             f"Training {ready.trained_weights:,} weights for {counted(self._total_steps, 'step')} of "
             f"{counted(self._settings.global_batch, 'conversation')}, with {self._backend.name} "

@@ -31,6 +31,7 @@ from ..planner.plan import Plan
 from . import Readiness, Write, supervised_tokens
 from .course import Course
 from .first_adapter import AdapterOutline
+from .memory_retry import with_enough_memory
 from .no_tree import without_tree
 from .selection import MLX_OPTIMIZERS
 
@@ -43,17 +44,17 @@ class MlxBackend:
     name = "mlx"
 
     def __init__(self, plan: Plan, config: PretrainedConfig) -> None:
-        self._plan, self._config = plan, config
+        self.plan, self._config = plan, config
         if not mx.metal.is_available():
             mx.disable_compile()  # on a CPU it would start a C++ compiler for each function
 
     def load(self, data: TrainingData, checkpoint: Path | None) -> None:
-        check_architecture(hub.read_config(self._plan.settings.base_model))
+        check_architecture(hub.read_config(self.plan.settings.base_model))
         settings = self._with_adaptable_targets()
         outline = AdapterOutline(settings, self._config, data, checkpoint)
         self._peft, folder = outline.adapter, outline.files.paths[0].parent
         block = getattr(self._config, "fp8_block", None)
-        self.model = load_base(folder, block, self._plan.model.precision, settings.quantization)
+        self.model = load_base(folder, block, self.plan.model.precision, settings.quantization)
         values = {name: value.numpy() for name, value in outline.first_values.items()}
         self._adapter = MlxAdapter(self.model, settings, values, outline.adapter.token_ids)
         self.model.eval()
@@ -70,9 +71,9 @@ class MlxBackend:
         return list(answers.values())
 
     def get_ready(self, checkpoint: Path | None) -> Readiness:
-        if self._plan.layout.packing == "tree":
-            self._plan = self._fitted_to_mlx(self._plan)
-        plan = self._plan
+        if self.plan.layout.packing == "tree":
+            self.plan = self._fitted_to_mlx(self.plan)
+        plan = self.plan
         if plan.layout.gradient_checkpointing:
             checkpoint_layers(self.model)
         optim = plan.model.optim if plan.model.optim in MLX_OPTIMIZERS else "adamw_torch"
@@ -83,14 +84,23 @@ class MlxBackend:
         if checkpoint:
             self._optimizer.state = tree_unflatten(mx.load(str(checkpoint / _OPTIMIZER_FILE)))
         trained = sum(value.size for value in self._adapter.values().values())
-        return Readiness(plan, optim, trained, sum(value.nbytes for _, value in tree_flatten(self.model.parameters())))
+        return Readiness(optim, trained, sum(value.nbytes for _, value in tree_flatten(self.model.parameters())))
 
     def train(self, course: Course) -> None:
         for step in course.steps:
             course.end(step, **self._step(step, course.begin(step), course.rate(step)))
 
     def summed_loss(self, sequences: Sequence[TokenSequence]) -> float:
-        return sum(float(self._on(piece, lambda loss: loss())) for piece in self._pieces(sequences))
+        def total() -> float:
+            return sum(float(self._on(piece, lambda loss: loss())) for piece in self._pieces(sequences))
+
+        return with_enough_memory(self, sequences, total)
+
+    def adopt(self, plan: Plan) -> None:
+        if plan.layout.gradient_checkpointing and not self.plan.layout.gradient_checkpointing:
+            checkpoint_layers(self.model)
+        self.plan = plan
+        mx.clear_cache()
 
     def collect_result(self) -> Write:
         def write(folder: Path) -> None:
@@ -108,28 +118,31 @@ class MlxBackend:
         self._adapter.assign({name: read(name, torch.Size(value.shape)).numpy() for name, value in values.items()})
 
     def _step(self, step: int, sequences: Sequence[TokenSequence], rate: float) -> dict[str, float]:
-        settings, pieces, count = self._plan.settings, self._pieces(sequences), supervised_tokens(sequences)
-        if not count:
+        if not sequences:
             return {"loss": 0.0, "grad_norm": 0.0, "computed_tokens": 0}
         self.model.train()
-        total, summed = 0.0, None
-        for number, piece in enumerate(pieces):
-            self._adapter.draws.seed = hash((settings.seed, step, number))
-            share, gradients = self._on(piece, lambda loss: nn.value_and_grad(self.model, lambda: loss() / count)())
-            summed = gradients if summed is None else tree_map(mx.add, summed, gradients)
-            mx.eval(share, summed)
-            total += float(share)
+        total, summed = with_enough_memory(self, sequences, partial(self._gradients, step, sequences))
         self.model.eval()
-        clipped, norm = optimizers.clip_grad_norm(summed, settings.max_grad_norm)
+        clipped, norm = optimizers.clip_grad_norm(summed, self.plan.settings.max_grad_norm)
         if math.isfinite(float(norm)):
             self._optimizer.learning_rate = rate
             self._optimizer.update(self.model, clipped)
             mx.eval(self.model.trainable_parameters(), self._optimizer.state)
         mx.clear_cache()  # packs differ in size, so few of the freed buffers would be used again
-        return {"loss": total, "grad_norm": float(norm), "computed_tokens": sum(map(len, pieces))}
+        return {"loss": total, "grad_norm": float(norm), "computed_tokens": sum(map(len, self._pieces(sequences)))}
+
+    def _gradients(self, step: int, sequences: Sequence[TokenSequence]) -> tuple[float, Any]:
+        total, summed, count = 0.0, None, supervised_tokens(sequences)
+        for number, piece in enumerate(self._pieces(sequences)):
+            self._adapter.draws.seed = hash((self.plan.settings.seed, step, number))
+            share, gradients = self._on(piece, lambda loss: nn.value_and_grad(self.model, lambda: loss() / count)())
+            summed = gradients if summed is None else tree_map(mx.add, summed, gradients)
+            mx.eval(share, summed)
+            total += float(share)
+        return total, summed
 
     def _pieces(self, sequences: Sequence[TokenSequence]) -> Sequence[Pack | TokenSequence]:
-        layout = self._plan.layout
+        layout = self.plan.layout
         return pack_sequences(sequences, layout.pack_tokens) if layout.packing == "tree" else sequences
 
     def _on(self, piece: Pack | TokenSequence, use: Callable[[Callable[[], mx.array]], Any]) -> Any:
@@ -140,8 +153,8 @@ class MlxBackend:
             return use(partial(reference_loss, self.model, piece))
 
     def _with_adaptable_targets(self) -> Settings:
-        settings = self._plan.settings
-        targets = self._plan.model.architecture.lora_targets(settings.lora_targets)
+        settings = self.plan.settings
+        targets = self.plan.model.architecture.lora_targets(settings.lora_targets)
         if not any(path.endswith(_ABSORBED) for path in targets):
             return settings
         if any(target.endswith(_ABSORBED) for target in settings.lora_targets):

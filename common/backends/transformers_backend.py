@@ -11,12 +11,11 @@ from ..dataset.conversation import TokenSequence
 from ..dataset.training_data import TrainingData
 from ..engines import make_engine
 from ..errors import UserError
-from ..hardware import return_freed_memory
 from ..modeling.checkpoint import Checkpoint
 from ..modeling.generation import generate
 from ..modeling.loading import Loader
 from ..modeling.lora import Adapter, saved_reader
-from ..modeling.skeleton import build_skeleton, decoder_layers
+from ..modeling.skeleton import build_skeleton
 from ..modeling.tree_check import why_no_tree
 from ..modeling.weight_files import WeightFiles
 from ..planner.plan import Plan
@@ -25,7 +24,7 @@ from . import Readiness, Write
 from .course import Course
 from .first_adapter import add_adapter
 from .no_tree import without_tree
-from .torch_step import Stepper, explaining_lack_of_memory
+from .torch_step import Stepper
 
 
 class TransformersBackend:
@@ -35,6 +34,10 @@ class TransformersBackend:
         self.name = "deepspeed" if on_deepspeed else "transformers"
         self.engine = make_engine(plan, ranks)
         self._adapter: Adapter | None = None
+
+    @property
+    def plan(self) -> Plan:
+        return self.engine.plan
 
     def load(self, data: TrainingData, checkpoint: Path | None) -> None:
         settings = self._settings
@@ -60,12 +63,11 @@ class TransformersBackend:
         if checkpoint:
             engine.restore(torch.load(checkpoint / "optimizer.pt", map_location="cpu", weights_only=True))
         trained = sum(engine.shape_of(parameter).numel() for parameter in engine.trained.values())
-        return Readiness(engine.plan, engine.plan.model.optim, trained, engine.weight_bytes())
+        return Readiness(engine.plan.model.optim, trained, engine.weight_bytes())
 
     def train(self, course: Course) -> None:
-        with explaining_lack_of_memory(self.engine.plan):
-            for step in course.steps:
-                course.end(step, **self._stepper.train(step, course.begin(step), course.rate(step)))
+        for step in course.steps:
+            course.end(step, **self._stepper.train(step, course.begin(step), course.rate(step)))
 
     def summed_loss(self, sequences: Sequence[TokenSequence]) -> float:
         return self._stepper.summed_loss(sequences)
@@ -101,13 +103,6 @@ class TransformersBackend:
             )
             if reason := next(filter(None, reasons), None):
                 engine.plan = without_tree(plan, reason)
-        if engine.plan.layout.gradient_checkpointing:
-            # Stopped early, a layer would skip the hooks that release its gathered weights.
-            options = {"use_reentrant": False, "early_stop": not plan.layout.shards_weights}
-            self.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
-            if engine.compute.device.type == "cpu":  # or the holes that layers leave would outgrow what was saved
-                for layer in decoder_layers(self.model):
-                    layer.register_forward_pre_hook(lambda *_: return_freed_memory())
         return Stepper(engine)
 
     def _reader(self, checkpoint: Path) -> Callable[[str, torch.Size], torch.Tensor]:

@@ -26,7 +26,8 @@ from ..ranks import Ranks
 from . import Readiness, Write, supervised_tokens
 from .course import Course
 from .first_adapter import AdapterOutline
-from .torch_step import explaining_lack_of_memory, seed_dropout
+from .memory_retry import with_enough_memory
+from .torch_step import free_after_a_failed_pass, seed_dropout
 
 _refusal = partial(BackendRefusal.of, "unsloth")
 
@@ -87,10 +88,15 @@ class UnslothBackend:
     name = "unsloth"
 
     def __init__(self, plan: Plan, config: PretrainedConfig) -> None:
-        self._plan, self._config = plan, config
+        self._first_plan, self._config = plan, config
+        self._trainer: Any = None
+
+    @property
+    def plan(self) -> Plan:
+        return self._trainer.plan if self._trainer else self._first_plan
 
     def load(self, data: TrainingData, checkpoint: Path | None) -> None:
-        plan, self._tokenizer = self._plan, data.labeller.tokenizer
+        plan, self._tokenizer = self.plan, data.labeller.tokenizer
         outline = AdapterOutline(plan.settings, self._config, data, checkpoint)
         self._peft = outline.adapter
         if self._peft.token_ids:
@@ -117,21 +123,20 @@ class UnslothBackend:
         return generate(self.model, prompts, stop_ids, max_new_tokens)
 
     def get_ready(self, checkpoint: Path | None) -> Readiness:
-        plan = self._plan
+        plan = self.plan
         self._optimizer = make_optimizer(((p, True) for p in self._trained.values()), plan.model.optim, plan.settings)
         if checkpoint:
             self._optimizer.load_state_dict(torch.load(checkpoint / "optimizer.pt", "cpu", weights_only=True))
         trained = sum(parameter.numel() for parameter in self._trained.values())
-        return Readiness(plan, plan.model.optim, trained, sum(p.nbytes for p in self.model.parameters()))
+        return Readiness(plan.model.optim, trained, sum(p.nbytes for p in self.model.parameters()))
 
     def train(self, course: Course) -> None:
         in_fp32 = [parameter.data for parameter in self._trained.values()]
-        self._trainer = _CourseTrainer(self.model, self._tokenizer, self._optimizer, self._plan, course)
+        self._trainer = _CourseTrainer(self.model, self._tokenizer, self._optimizer, self.plan, course)
         for parameter, value in zip(self._trained.values(), in_fp32, strict=True):
             parameter.data = value  # on a quantized model, TRL has rounded the adapter to bf16
         if course.steps:
-            with explaining_lack_of_memory(self._plan):
-                self._trainer.train()
+            self._trainer.train()
 
     def summed_loss(self, sequences: Sequence[TokenSequence]) -> float:
         return self._trainer.summed_loss(sequences)
@@ -152,7 +157,7 @@ class _CourseTrainer(SFTTrainer):
     """An item of its data is a step's number. The passes of a step vary in number, which accumulation cannot."""
 
     def __init__(self, model: Any, tokenizer: Any, optimizer: Any, plan: Plan, course: Course) -> None:
-        self._plan, self._course, self._share = plan, course, 1.0
+        self.plan, self._course, self._share = plan, course, 1.0
         first, peak = course.steps.start, plan.settings.lr
         for group in optimizer.param_groups:
             group["lr"] = group["initial_lr"] = peak
@@ -181,13 +186,23 @@ class _CourseTrainer(SFTTrainer):
     def training_step(self, model: Any, inputs: dict[str, int], *_: Any, **__: Any) -> Tensor:
         step = inputs["step"]
         sequences = self._course.begin(step)
-        seed_dropout(self._plan.settings.seed, step, Ranks())
-        loss = torch.zeros((), device=self.args.device)
-        for batch, count in self._batches(sequences):
-            self._share = count / supervised_tokens(sequences)
-            loss += super().training_step(model, batch)
+        backward = partial(super().training_step, model)
+
+        def take() -> Tensor:
+            seed_dropout(self.plan.settings.seed, step, Ranks())
+            total = torch.zeros((), device=self.args.device)
+            for batch, count in self._batches(sequences):
+                self._share = count / supervised_tokens(sequences)
+                total += backward(batch)
+            return total
+
+        loss = with_enough_memory(self, sequences, take)
         self._taken = step, float(loss), sum(map(len, sequences))
         return loss
+
+    def adopt(self, plan: Plan) -> None:
+        self.plan = plan
+        free_after_a_failed_pass(self.model)
 
     def compute_loss(self, model: Any, inputs: Any, *_: Any, **__: Any) -> Tensor:
         """Every model gives a batch's mean. Not every one takes a count to divide by instead."""
@@ -211,7 +226,7 @@ class _CourseTrainer(SFTTrainer):
         """Each with its number of trained tokens."""
         groups: list[list[TokenSequence]] = []
         for sequence in sequences:
-            if not groups or not self._packs or sum(map(len, [*groups[-1], sequence])) > self._plan.layout.pack_tokens:
+            if not groups or not self._packs or sum(map(len, [*groups[-1], sequence])) > self.plan.layout.pack_tokens:
                 groups.append([])
             groups[-1].append(sequence)
         for group in groups:
@@ -222,6 +237,11 @@ class _CourseTrainer(SFTTrainer):
 class _AfterEachStep(TrainerCallback):
     def __init__(self, trainer: _CourseTrainer) -> None:
         self._trainer = trainer
+
+    def on_pre_optimizer_step(self, *_: Any, model: Any, **__: Any) -> None:
+        gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+        if not torch.nn.utils.get_total_norm(gradients).isfinite():
+            model.zero_grad()  # the optimizer then leaves the weights alone, and the course ends the run
 
     def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
         if "loss" in logs:

@@ -26,6 +26,7 @@ from ..planner.report import describe
 from ..planning import config_fields, find_architecture, find_machine, refuse_unless_it_fits
 from ..preparation import Preparation
 from ..request import as_recorded
+from ..result_check import why_unfit
 from ..run import Run
 from .autotrain_project import DIFFERENCES, make_config, refuse_what_it_cannot_do, write_data
 from .flavors import best_offer, confirm
@@ -74,7 +75,7 @@ def start(settings: Settings, corpus: Corpus, run: Run, request: dict[str, Any])
     program = _own_environment()
     if (run.folder / _PROJECT_FOLDER).exists() and _PROJECT_FOLDER not in run.record.get("other_files", ()):
         raise UserError(f"{run.folder / _PROJECT_FOLDER} is not a run's. Choose another --output-dir.")
-    run.start(request, resume=False)
+    run.start(request, None, settings.overwrite)
     run.update(other_files=[_PROJECT_FOLDER], backend="autotrain", settings=as_recorded(settings))
     folder = run.folder / _PROJECT_FOLDER
     try:
@@ -182,7 +183,7 @@ def _finish(run: Run, trained: Path, log: Iterable[str]) -> None:
         (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in _metrics(log)))
 
     run.write_json("training_config.json", run.record["settings"])
-    run.finish(write)
+    run.finish(write, why_unfit)
 
 
 def _drop_embeddings(adapter: Path) -> None:

@@ -19,7 +19,7 @@ _MODEL_TYPES = (
 _WITHOUT_EQUAL = (
     *("val_split", "test_split", "eval_steps", "keep_best", "save_steps", "keep_checkpoints", "packing"),
     *("pack_tokens", "train_control_tokens", "sharding", "offload", "deepspeed_config", "nnodes", "logging_dir"),
-    *("logging_steps", "use_flash_attention"),
+    *("logging_steps", "use_flash_attention", "save_minutes"),
 )
 DIFFERENCES = (
     "AutoTrain cannot honour all of a run. It trains on prompts as well as answers, and tokenizes the text again, so "

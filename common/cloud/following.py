@@ -60,7 +60,11 @@ def follow(job: Job, run: Run) -> None:
         last_line = f" Its last line: {printer.lines[-1]}" if printer.lines else ""
         ending = "was cancelled" if state.name == "cancelled" else f"failed ({job.client.redacted(state.detail)})"
         raise TrainingError(f"The job {ending}. Its log is at {url}.{last_line}")
-    job.fetch_result(run, printer.lines)
+    run.hold()
+    try:
+        job.fetch_result(run, printer.lines)
+    finally:
+        run.release()
     say(f"Done. The result is in {run.folder}")
     job.clean_up()
 

@@ -20,6 +20,7 @@ from ..errors import BackendRefusal
 from ..planning import find_architecture
 from ..preparation import Preparation
 from ..request import as_recorded
+from ..result_check import why_unfit
 from ..run import Run
 from .flavors import best_offer, confirm
 from .following import State
@@ -87,7 +88,7 @@ def start(settings: Settings, corpus: Corpus, run: Run, request: dict[str, Any])
     )
     job = client.call("start the job", submit, may_repeat=False)
     say(f"Submitted {job.url}")
-    run.start(request, resume=False)
+    run.start(request, None, settings.overwrite)
     run.update(
         status="submitted",
         backend="hf-jobs",
@@ -101,7 +102,7 @@ def serve_as_job(train: Callable[[Settings], Run]) -> None:
     """What runs on the rented machine, in the folder of the unpacked parcel."""
     run = train(Settings.model_validate_json(Path("settings.json").read_text()))
     with tarfile.open(_RESULT, "w") as archive:
-        for path in sorted(set(run.folder.iterdir()).difference(run.checkpoints())):
+        for path in sorted(set(run.folder.glob("[!.]*")).difference(run.checkpoints())):
             archive.add(path, path.name)
     _upload(HubClient(), os.environ[_REPO_VARIABLE], Path(_RESULT))
 
@@ -137,7 +138,7 @@ class HubJob:
             kept = {name: here[name] for name in ("request", "backend", "base_weights", "status")}
             run.update(**there | kept | {"job": here["job"] | {"backend": there["backend"]}})
 
-        run.finish(write)
+        run.finish(write, why_unfit)
 
     def clean_up(self) -> None:
         self.client.call(f"delete {self._repo}", partial(self.client.api.delete_repo, self._repo, missing_ok=True))

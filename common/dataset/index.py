@@ -23,6 +23,7 @@ import xxhash
 from ..bundled import cache_folder
 from ..console import say
 from ..errors import UserError
+from ..storage import hash_file
 from .conversation import BadRow, Conversation, Message, is_answer
 from .documents import as_document, passages
 from .formats import FIELDS, Row, named_fields, read_conversation
@@ -66,7 +67,7 @@ class FileIndex:
     def __init__(self, path: Path, options: ReadOptions) -> None:
         self.path = path
         try:
-            self.fingerprint = _hash_file(path)
+            self.fingerprint = hash_file(path)
             self._folder = self._cached(options) if path.stat().st_size >= CACHED_FROM_BYTES else self._private(options)
         except OSError as error:
             raise UserError(
@@ -124,14 +125,6 @@ def bad_row_error(path: Path, line: int, cause: BadRow) -> UserError:
 def name_key(name: str) -> str:
     """Makes 'Zen Nano' and 'zen-nano' equal."""
     return re.sub(r"[\W_]+", "", name.casefold())
-
-
-def _hash_file(path: Path) -> str:
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while chunk := file.read(2**22):
-            digest.update(chunk)
-    return digest.hexdigest()
 
 
 def _mapped(path: Path, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:

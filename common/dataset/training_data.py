@@ -14,7 +14,7 @@ from ..config import DEFAULT_VAL_LIMIT, DEFAULT_VAL_SPLIT, Settings
 from ..errors import UserError
 from .conversation import BadRow, Example, TokenSequence
 from .corpus import Corpus
-from .index import BAD_ROW, bad_row_error
+from .index import BAD_ROW, bad_row_error, place
 from .labels import Labeller
 from .order import StepOrder, hold_out
 from .packing import Indices
@@ -106,11 +106,24 @@ class TrainingData:
 
     def step(self, step: int, global_batch: int) -> list[TokenSequence]:
         """The sequences of an optimizer step, counted from 1."""
-        self._order = self._order or StepOrder(self.count("train"), global_batch, self._settings.seed)
-        tally = self._tallies["train"] if step <= self._order.steps_per_epoch else Tally()  # count each row once
+        is_first_epoch = (step - 1) * global_batch < self.count("train")
+        tally = self._tallies["train"] if is_first_epoch else Tally()  # count each row once
         return [
-            s for position in self._order.positions(step) for s in self._example("train", position, tally).sequences
+            s
+            for position in self.positions(step, global_batch)
+            for s in self._example("train", position, tally).sequences
         ]
+
+    def positions(self, step: int, global_batch: int) -> list[int]:
+        self._order = self._order or StepOrder(self.count("train"), global_batch, self._settings.seed)
+        return self._order.positions(step)
+
+    def origin(self, position: int) -> str:
+        """Of a conversation of the training split."""
+        if position >= len(self._items["train"]):
+            return "a row of the bundled identity set"
+        file, line = self.corpus.locate(int(self._items["train"][position]))
+        return place(file.path, line)
 
     def first_steps(self, count: int) -> Iterator[list[TokenSequence]]:
         """A look ahead, which counts no row."""

@@ -1,5 +1,6 @@
 """torch's FSDP2. Each group of experts, each layer, the embedding and the head is gathered by itself."""
 
+import math
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ..modeling.optimizer import make_optimizer
 from ..planner.plan import Plan
 from ..ranks import Ranks
 from .local import Engine
+from .resharding import Piece
 
 
 class FullySharded(Engine):
@@ -37,7 +39,7 @@ class FullySharded(Engine):
         spread = distribute_tensor(whole.to(self.compute.device), self._mesh, parameter.placements, src_data_rank=None)
         self._own_part(parameter).copy_(spread.to_local())
 
-    def optimizer_states(self) -> list[list[dict[str, Any]]]:
+    def optimizer_states(self) -> list[dict[str, Any]]:
         return self.ranks.to_first(self._own_state())
 
     def _start_optimizer(self) -> None:
@@ -48,6 +50,13 @@ class FullySharded(Engine):
 
     def _updated_tensors(self) -> list[Tensor]:
         return [shard for shard in self._shards if shard.numel()]
+
+    def _pieces(self) -> list[list[Piece]]:
+        pieces = []
+        for (name, parameter), shard in zip(self.trained.items(), self._shards, strict=True):
+            rows_each, row = math.ceil(len(parameter) / self.ranks.count), parameter.shape[1:].numel()
+            pieces += [[(name, self.ranks.rank * rows_each * row, 0, shard.numel())]] * bool(shard.numel())
+        return pieces
 
     def _own_part(self, parameter: Any) -> Tensor:
         return parameter.detach().to_local()

@@ -16,6 +16,7 @@ from ..modeling.optimizer import make_optimizer
 from ..modeling.skeleton import decoder_layers
 from ..planner.plan import Plan
 from ..ranks import Ranks
+from .resharding import Moments, Piece
 
 T = TypeVar("T")
 Job = Callable[[PreTrainedModel], T]
@@ -92,12 +93,18 @@ class Engine:
     def weight_bytes(self) -> int:
         return sum(self._own_part(parameter).nbytes for parameter in self.parameters.values())
 
-    def optimizer_states(self) -> list[list[dict[str, Any]]]:
+    def optimizer_states(self) -> list[dict[str, Any]]:
         """On the first rank: the state of each rank that has one of its own."""
         return [self._own_state()] * self.ranks.is_first
 
-    def restore(self, states: list[list[dict[str, Any]]]) -> None:
-        for tensor, state in zip(self._updated_tensors(), states[self.ranks.rank % len(states)], strict=True):
+    def restore(self, saved_by_rank: list[dict[str, Any]]) -> None:
+        """Exactly, under the sharding and optimizer that saved it. Under another, 8-bit state is rounded anew."""
+        own, pieces, optim = saved_by_rank[self.ranks.rank % len(saved_by_rank)], self._pieces(), self.plan.model.optim
+        tensors, states = self._updated_tensors(), own["states"]
+        if (own["pieces"], own["sizes"], own["optim"]) != (pieces, [tuple(t.shape) for t in tensors], optim):
+            moments = Moments(saved_by_rank, {name: self.shape_of(p).numel() for name, p in self.trained.items()})
+            states = [moments.state_for(*pair, optim) for pair in zip(tensors, pieces, strict=True)]
+        for tensor, state in zip(tensors, states, strict=True):
             is_fused = self.optimizer.defaults.get("fused")  # else torch counts steps on the CPU
             self.optimizer.state[tensor] = {
                 key: send_to_device(value, tensor.device) if key != "step" or is_fused else value
@@ -114,8 +121,18 @@ class Engine:
     def _own_part(self, parameter: Any) -> Tensor:
         return parameter
 
-    def _own_state(self) -> list[dict[str, Any]]:
-        return [send_to_device(self.optimizer.state.get(tensor, {}), "cpu") for tensor in self._updated_tensors()]
+    def _pieces(self) -> list[list[Piece]]:
+        """What each updated tensor is made of."""
+        return [[(name, 0, 0, parameter.numel())] for name, parameter in self.trained.items()]
+
+    def _own_state(self) -> dict[str, Any]:
+        tensors = self._updated_tensors()
+        return {
+            "optim": self.plan.model.optim,
+            "sizes": [tuple(tensor.shape) for tensor in tensors],
+            "pieces": self._pieces(),
+            "states": [send_to_device(self.optimizer.state.get(tensor, {}), "cpu") for tensor in tensors],
+        }
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
         return torch.nn.utils.get_total_norm(gradients)

@@ -4,8 +4,10 @@ DeepSpeed is told that the model is fp32, and autocast does the rest. In its bf1
 """
 
 import logging
+import math
 import os
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from ..planner.plan import Plan
 from ..planner.zero_config import zero_config
 from ..ranks import Ranks
 from .local import Engine, Job
+from .resharding import Piece
 
 
 class Zero(Engine):
@@ -48,7 +51,8 @@ class Zero(Engine):
     def update(self, rate: float, loss_scale: float) -> float:
         self._set_rate(rate)
         self._outermost.step()
-        return float(self._outermost.get_global_grad_norm())
+        # ZeRO-3 skips a step whose gradient is not finite, and would report the norm of the one before.
+        return math.inf if self._outermost.optimizer.overflow else float(self._outermost.get_global_grad_norm())
 
     def whole(self, parameter: Any) -> Tensor:
         with self._gathered(parameter):
@@ -58,7 +62,7 @@ class Zero(Engine):
         with self._gathered(parameter, modifier_rank=0):
             super().assign(parameter, whole)
 
-    def optimizer_states(self) -> list[list[dict[str, Any]]]:
+    def optimizer_states(self) -> list[dict[str, Any]]:
         return self.ranks.to_first(self._own_state())
 
     def _gathered(self, parameter: Any, modifier_rank: int | None = None) -> Any:
@@ -76,6 +80,32 @@ class Zero(Engine):
     def _updated_tensors(self) -> list[Tensor]:
         zero = self._outermost.optimizer
         return zero.fp32_partitioned_groups_flat if self._is_stage_3 else zero.single_partition_of_fp32_groups
+
+    def _pieces(self) -> list[list[Piece]]:
+        zero, names = self._outermost.optimizer, {id(parameter): name for name, parameter in self.trained.items()}
+        if self._is_stage_3:
+            return [list(self._stage_3_pieces(group, names)) for group in zero.fp16_groups]
+        return [
+            [
+                (
+                    names[id(p)],
+                    part.lp_fragment_address.start,
+                    part.hp_fragment_address.start,
+                    part.lp_fragment_address.numel,
+                )
+                for p in group
+                if (part := p._hp_mapping)
+            ]
+            for group in zero.bit16_groups
+        ]
+
+    def _stage_3_pieces(self, group: list[Any], names: dict[int, str]) -> Iterator[Piece]:
+        offset = 0
+        for parameter in group:
+            size = parameter.partition_numel()
+            if (length := min(size, parameter.ds_numel - self.ranks.rank * size)) > 0:
+                yield names[id(parameter)], self.ranks.rank * size, offset, length
+            offset += size
 
     def _own_part(self, parameter: Any) -> Tensor:
         return getattr(parameter, "ds_tensor", parameter)
