@@ -24,7 +24,14 @@ def differences(record: Mapping[str, Any], request: Mapping[str, Any]) -> list[s
         free = _FREE_ON_RESUME.union(_LENGTH if _is_no_shorter(record, request) else ())
         changed = [name for name in changed if name not in free]
         found += _other_backend(record["backend"], request)
-    return [f"{name} was {stored[name]!r}, is now {request[name]!r}" for name in changed] + found
+    return [_in_words(name, stored[name], request[name]) for name in changed] + found
+
+
+def _in_words(name: str, was: Any, now: Any) -> str:
+    if name in ("data", "chat_template", "from_run"):  # known by a hash
+        return f"its {name} was another"
+    remedy = ": change --batch-size or --grad-accum to keep it" * (name == "global_batch")
+    return f"{name} was {was!r}, is now {now!r}{remedy}"
 
 
 def _is_no_shorter(record: Mapping[str, Any], request: Mapping[str, Any]) -> bool:

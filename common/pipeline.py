@@ -161,6 +161,12 @@ def _where_to_start(settings: Settings, run: Run, request: dict[str, Any]) -> Pa
     if run.is_replaced_by(request, settings.overwrite):
         return None
     if run.is_finished:
+        weights = (run.folder / name for name in run.record["result_files"] if name.endswith(".safetensors"))
+        if lost := next((path for path in weights if not path.exists()), None):
+            if (checkpoint := run.last_good_checkpoint()) is None:
+                raise UserError(f"The run has finished, but {lost} is gone. --overwrite trains it again.")
+            warn(f"The run has finished, but {lost} is gone. Making it again from {checkpoint}.")
+            return checkpoint
         if problem := damage(run.folder, run.record["checksums"]):
             warn(f"The result has changed since it was saved ({problem}).")
         say(f"{run.folder} already holds this run, finished. Nothing was changed; --overwrite trains it again.")

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
@@ -22,7 +22,7 @@ Write = Callable[[Path], None]
 
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _STAGING, _REJECTED, _LOCK = ".partial", "rejected-result", ".lock"
-_METRICS, _METRICS_SIZE = "metrics.jsonl", "metrics_bytes.json"
+_METRICS, _METRICS_SIZE, _RECORD_COPY = "metrics.jsonl", "metrics_bytes.json", "record.json"
 _WORKING_FILES = (_METRICS, "bad_rows.jsonl", "replay.json", "training_config.json", "tensorboard", _STAGING, _REJECTED)
 _RESULT_FILES = re.compile(
     r"(adapter_|generation_|tokenizer_)?config\.json|(adapter_)?model.*\.safetensors.*|adapters\.safetensors"
@@ -80,10 +80,13 @@ class Run:
                 f"'zen-trainer job follow' or 'zen-trainer job cancel' on it."
             )
         elif not overwrite and self._has_work and (changed := differences(self.record, request)):
+            further = f" (--from {self.folder} trains it further)" * self.is_finished
             raise UserError(
-                f"{self.folder} holds {'a finished' if self.is_finished else 'an unfinished'} run of another "
-                f"command ({'; '.join(changed)}). Choose another --output-dir, or replace that run with --overwrite."
+                f"{self.folder} holds {'a finished' if self.is_finished else 'an unfinished'} run of another command "
+                f"({'; '.join(changed)}). Choose another --output-dir{further}, or replace that run with --overwrite."
             )
+        elif self.is_replaced_by(request, overwrite) and (foreign := next(self._others_files_among_ours(), None)):
+            raise UserError(f"--overwrite would remove {foreign}, which the run did not write. Move it first.")
 
     @_writing
     def hold(self) -> None:
@@ -119,9 +122,8 @@ class Run:
             if self.record:
                 self.update(status="replaced")  # so that an interruption leaves no "finished" run without its files
                 written = {*_WORKING_FILES, *self.record.get("result_files", ()), *self.record.get("other_files", ())}
-                for path in list(self.folder.iterdir()):
-                    if path.name in written or _CHECKPOINT.fullmatch(path.name):
-                        remove(path)
+                for path in (*self.checkpoints(), *(path for path in self.folder.iterdir() if path.name in written)):
+                    remove(path)
             self.record = {"began_by_overwriting": overwrite}
         self.update(format_version=FORMAT_VERSION, status="running", request=dict(request))
 
@@ -150,10 +152,12 @@ class Run:
 
     def checkpoints(self) -> list[Path]:
         """Oldest first, and damaged ones too."""
-        return sorted((path for path in self.folder.glob("*") if _CHECKPOINT.fullmatch(path.name)), key=step_of)
+        named = (path for path in self.folder.glob("*") if _CHECKPOINT.fullmatch(path.name))
+        marks = (CHECKSUMS, _METRICS_SIZE, _RECORD_COPY)
+        return sorted((path for path in named if any((path / mark).exists() for mark in marks)), key=step_of)
 
     def last_good_checkpoint(self) -> Path | None:
-        if not self._has_work:
+        if not (self._has_work and self.checkpoints()):
             return None
         for checkpoint in reversed(self.checkpoints()):
             if (problem := damage(checkpoint)) is None:
@@ -166,6 +170,7 @@ class Run:
     def save_checkpoint(self, step: int, write: Write, keep: int, spared_step: int | None) -> None:
         def write_all(folder: Path) -> None:
             write(folder)
+            (folder / _RECORD_COPY).write_text(json.dumps(self.record, indent=2))
             sync(self.folder / _METRICS)
             (folder / _METRICS_SIZE).write_text(json.dumps((self.folder / _METRICS).stat().st_size))
             replace_text(folder / CHECKSUMS, json.dumps(seal(folder), indent=2))
@@ -232,7 +237,7 @@ class Run:
             if (version := int(record["format_version"])) <= FORMAT_VERSION:
                 record["request"], record["status"] = dict(record["request"]), str(record["status"])
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-            raise UserError(f"{path} is damaged, or not Zen Trainer's. Choose another --output-dir.") from error
+            raise UserError(f"{path} is damaged, or not Zen Trainer's. {self._way_back()}") from error
         if version > FORMAT_VERSION:
             raise UserError(f"{self.folder} is in format {version}, from a newer Zen Trainer. Upgrade to open it.")
         return record
@@ -246,9 +251,20 @@ class Run:
         for path in self.folder.glob("*"):
             if path.name in _WORKING_FILES or _CHECKPOINT.fullmatch(path.name) or _RESULT_FILES.fullmatch(path.name):
                 raise UserError(
-                    f"{self.folder} is not a run's folder, and a run would replace its {path.name}. "
-                    "Choose another --output-dir."
+                    f"{self.folder} is not a run's folder, and a run would replace its {path.name}. {self._way_back()}"
                 )
+
+    def _way_back(self) -> str:
+        if whole := [checkpoint for checkpoint in self.checkpoints() if damage(checkpoint) is None]:
+            return f"To go on with its run, copy {whole[-1] / _RECORD_COPY} to {self.folder / 'run.json'}."
+        return "Choose another --output-dir."
+
+    def _others_files_among_ours(self) -> Iterator[Path]:
+        yield from (p for p in self.folder.glob("tensorboard/**/*") if p.is_file() and "tfevents" not in p.name)
+        for checkpoint in self.checkpoints():
+            if damage(checkpoint) is None:
+                ours = {CHECKSUMS, *json.loads((checkpoint / CHECKSUMS).read_text())}
+                yield from (path for path in checkpoint.iterdir() if path.name not in ours)
 
 
 def step_of(checkpoint: Path) -> int:

@@ -151,6 +151,17 @@ def test_a_result_with_a_missing_or_infinite_tensor_is_unfit(train, rows_file, t
     assert "cannot be read" in why_unfit(copy)
 
 
+def test_overwrite_removes_nothing_of_the_users(train, rows_file, tmp_path):
+    flags = ("--data", rows_file, "--max-steps", 1, "--save-steps", 1, "--overwrite")
+    train(*flags).succeeded()
+    (tmp_path / "run/checkpoint-1/mine.txt").write_text("mine")
+    train(*flags).refused("mine.txt", "Move it")
+    (tmp_path / "run/checkpoint-999").mkdir()
+    (tmp_path / "run/checkpoint-1/mine.txt").rename(tmp_path / "run/checkpoint-999/mine.txt")
+    train(*flags).succeeded()
+    assert (tmp_path / "run/checkpoint-999/mine.txt").read_text() == "mine"
+
+
 def test_a_newer_format_is_refused(train, rows_file, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/run.json").write_text(json.dumps({"format_version": 2}))

@@ -126,6 +126,12 @@ def test_damaged_checkpoints_are_passed_over(command, cli, tmp_path):
     outcome = cli("train", *command).succeeded()
     assert outcome.err.count("damaged") == 2 and "Resuming from run/checkpoint-6" in outcome.out
     assert distance(weights_of(run), expected) == 0
+    (run / "adapter_model.safetensors").unlink()
+    assert "is gone" in cli("train", *command).succeeded().err and distance(weights_of(run), expected) == 0
+    (run / "run.json").write_text("{")
+    cli("train", *command).refused("copy run/checkpoint-12/record.json")
+    (run / "run.json").write_text((run / "checkpoint-12/record.json").read_text())
+    assert "Done" in cli("train", *command).succeeded().out
     (run / "tokenizer.json").write_text("{}")
     assert "tokenizer.json does not match" in cli("train", *command).succeeded().err
 

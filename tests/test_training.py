@@ -150,7 +150,7 @@ def test_a_finished_run_is_safe(train, rows_file, tmp_path):
     train(*command, "--lr", 1e-3).refused("lr was 0.0002", "--overwrite")
     train("--data", write_rows(tmp_path / "bad.jsonl", [{"x": 1}]), "--overwrite").refused("line 1")
     write_rows(rows_file, [chat("Other", "rows")])
-    train(*command).refused("data was")
+    train(*command).refused("data was another")
     assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
 
     train("--data", rows_file, "--max-steps", 1, "--no-use-lora", "--overwrite").succeeded()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -60,6 +61,8 @@ class Backend(Protocol):
 
 
 def make_backend(name: str, plan: Plan, config: PretrainedConfig, ranks: Ranks) -> Backend:
+    # accelerate imports DeepSpeed whenever it is installed, which would otherwise warn of a missing GPU.
+    os.environ.setdefault("DS_ACCELERATOR", plan.machine.device)
     if name == "mlx":
         from .mlx_backend import MlxBackend
 

@@ -121,7 +121,9 @@ class Course:
         if best != self._total_steps:
             checkpoint = self._run.folder / f"checkpoint-{best}"
             if problem := self._ranks.decide(lambda: damage(checkpoint)):
-                return warn(f"{checkpoint} was the best, and is damaged ({problem}). The result is the last step's.")
+                return warn(
+                    f"{checkpoint} was the best, and cannot be used ({problem}). The result is the last step's."
+                )
             self._backend.go_back_to(checkpoint)
         say(f"The result is that of step {best}, whose validation loss is the lowest.")
         return self._run.update(best_step=best, best_eval_loss=min(self._validations)[0])

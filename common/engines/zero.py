@@ -5,7 +5,6 @@ DeepSpeed is told that the model is fp32, and autocast does the rest. In its bf1
 
 import logging
 import math
-import os
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -25,7 +24,7 @@ from .resharding import Piece
 class Zero(Engine):
     def __init__(self, plan: Plan, ranks: Ranks) -> None:
         super().__init__(plan, ranks)
-        self._deepspeed = _import_deepspeed(self.compute.device.type)
+        self._deepspeed = _import_deepspeed()
         self._config = zero_config(plan)
         self._is_stage_3 = plan.layout.sharding == "zero3"
         self._first_sharded: Any = None
@@ -111,8 +110,7 @@ class Zero(Engine):
         return getattr(parameter, "ds_tensor", parameter)
 
 
-def _import_deepspeed(device: str) -> Any:
-    os.environ.setdefault("DS_ACCELERATOR", device)
+def _import_deepspeed() -> Any:
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
