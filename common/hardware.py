@@ -127,8 +127,12 @@ def return_freed_memory() -> None:
         trim(0)
 
 
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
 def require_package(package: str, needed_for: str) -> None:
-    if importlib.util.find_spec(package) is None:
+    if not is_installed(package):
         raise UserError(f"{needed_for} needs the package {package}, which is missing. Run: pip install {package}")
 
 

@@ -27,7 +27,6 @@ from .storage import damage
 from .training import Training
 
 _FINISHED = "finished"
-_IN_ONE_PROCESS = ("none", "layers")
 
 
 def train(settings: Settings, chosen: str | None = None) -> Run:
@@ -68,7 +67,7 @@ def open_training(settings: Settings) -> Training:
     if start == _FINISHED:
         raise UserError(f"{run.folder} already holds this run, finished. Pass overwrite=True to train it again.")
     training = Training(plan_for_weights(settings, ranks), corpus, run, request, _as_checkpoint(start), ranks)
-    if training.plan.layout.sharding not in _IN_ONE_PROCESS:
+    if training.plan.layout.needs_ranks:
         raise UserError(f"With {training.plan.layout.sharding}, the model is loaded by other processes. Call train().")
     return training
 
@@ -84,7 +83,7 @@ def plan_for_weights(settings: Settings, ranks: Ranks) -> Plan:
     if not plan.fits:
         plan = make_plan(architecture, settings, plan.machine, settings.max_seq_length)
     refuse_unless_it_fits(plan)
-    if settings.backend != "auto" or plan.layout.sharding not in _IN_ONE_PROCESS:
+    if settings.backend != "auto" or plan.layout.needs_ranks:
         check_packages(plan, settings.backend)
     return plan
 
@@ -102,7 +101,7 @@ def _train(settings: Settings, ranks: Ranks, chosen: str | None) -> Run:
         return run
 
     plan = ranks.decide(partial(plan_for_weights, settings, ranks))
-    if not ranks.were_launched and plan.layout.sharding not in _IN_ONE_PROCESS:
+    if not ranks.were_launched and plan.layout.needs_ranks:
         return _launch(plan, settings)
     if settings.backend == "unsloth" and not chosen:
         launch_alone(settings, "unsloth")

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
@@ -126,6 +127,18 @@ class Run:
                     remove(path)
             self.record = {"began_by_overwriting": overwrite}
         self.update(format_version=FORMAT_VERSION, status="running", request=dict(request))
+
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        """Whatever ends the run inside is recorded as its status, and frees the folder."""
+        try:
+            yield
+        except BaseException as error:
+            try:
+                self.update(status="interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+            finally:
+                self.release()
+            raise
 
     def update(self, **fields: Any) -> None:
         self.record |= fields

@@ -1,7 +1,6 @@
 """A run in this process, stage by stage: the data and the plan, then `load`, `start` and `finish`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -87,7 +86,7 @@ class Training:
     def start(self) -> None:
         run, identity = self.run, self._prepared.identity
         run.start(self._request, self._checkpoint, self.settings.overwrite)
-        with self._noting_failure():
+        with self.run.noting_failure():
             if identity:
                 identity.add_replay(self.backend, run, self._ranks)
                 self.settings = identity.adjusted()
@@ -102,7 +101,7 @@ class Training:
 
     def finish(self) -> None:
         """Trains, and saves the result. A request to stop that comes after the last step is too late to matter."""
-        with deferring_signals() as stop, self._noting_failure():
+        with deferring_signals() as stop, self.run.noting_failure():
             Course(self.backend, self.settings, self.data, self.run, self._ranks, stop).follow(self._checkpoint)
             if not self.data.is_whole:
                 say(f"Counted over the {self.data.summary()['tokenized']:,} conversations that were tokenized:")
@@ -113,7 +112,7 @@ class Training:
         say(f"Done. The {'adapter' if self.settings.use_lora else 'model'} is in {self.run.folder}")
 
     def save_untrained(self) -> None:
-        with self._noting_failure():
+        with self.run.noting_failure():
             self._save("unfinished", None)
 
     def _save(self, status: str, check: Callable[[Path], str | None] | None) -> None:
@@ -133,14 +132,3 @@ class Training:
         stored, asked = self.run.record["request"], self._request
         is_same = all(stored[name] == asked[name] for name in _DECIDING_THE_LAYOUT)
         return Layout(**self.run.record["layout"]) if is_same else None
-
-    @contextmanager
-    def _noting_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            try:
-                self.run.update(status="interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
-            finally:
-                self.run.release()
-            raise

@@ -21,7 +21,7 @@ CARD = typical_machine("rtx4090", 1)
 @pytest.fixture
 def choose(twin, tmp_path, capsys, monkeypatch):
     def run(machine, shared="", missing=(), refusals=None, **flags):
-        monkeypatch.setattr(selection, "_is_installed", lambda package: package not in missing)
+        monkeypatch.setattr(selection, "is_installed", lambda package: package not in missing)
         rows = [chat(f"{shared}{n}", f"{n} is a number, " * 9) for n in range(20)]
         flags["data"] = [str(write_rows(tmp_path / "rows.jsonl", rows))]
         settings, on_the_twin = resolve(TRAIN_RECIPE, flags), resolve({}, flags | {"base_model": str(twin)})
@@ -63,5 +63,5 @@ def test_here_it_takes_transformers_and_says_why(train, rows_file, tmp_path):
 
 @pytest.mark.parametrize("backend", ["unsloth", "mlx"])
 def test_a_named_backend_never_falls_back(train, rows_file, monkeypatch, backend):
-    monkeypatch.setattr(selection, "_is_installed", lambda _: False)
+    monkeypatch.setattr(selection, "is_installed", lambda _: False)
     train("--data", rows_file, "--backend", backend).refused(f"--backend {backend} cannot", "not installed")

@@ -63,7 +63,7 @@ def unsloth(monkeypatch):
     if not (site / "unsloth").exists():
         subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, *PACKAGES], check=True)
     monkeypatch.setenv("PYTHONPATH", str(site))
-    monkeypatch.setattr(selection, "_is_installed", lambda _: True)  # it is on the path of child processes alone
+    monkeypatch.setattr(selection, "is_installed", lambda _: True)  # it is on the path of child processes alone
 
 
 @pytest.mark.parametrize(("quantization", "tolerance"), [("none", 1e-4), ("4bit", 1e-3)])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -11,13 +11,12 @@ from ..dataset.conversation import TokenSequence
 from ..dataset.training_data import TrainingData
 from ..planner.plan import Plan
 from ..ranks import Ranks
+from ..run import Write
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
     from .course import Course
-
-Write = Callable[[Path], None]
 
 
 class Readiness(NamedTuple):

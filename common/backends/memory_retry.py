@@ -56,7 +56,7 @@ def memory_advice(plan: Plan) -> TrainingError:
 
 def _leaner(plan: Plan, sequences: Sequence[TokenSequence]) -> Plan | None:
     layout, lengths = plan.layout, [len(sequence) for sequence in sequences] or [0]
-    if layout.sharding not in ("none", "layers"):  # the other ranks are waiting inside the same pass
+    if layout.needs_ranks:  # the other ranks are waiting inside the same pass
         return None
     if layout.packing != "none" and (used := min(layout.pack_tokens, sum(lengths))) > max(lengths):
         layout = replace(layout, pack_tokens=max(used // 2, max(lengths)))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,7 +27,8 @@ from ..mlx_modeling.loss import checkpoint_layers, reference_loss, tree_loss, wh
 from ..mlx_modeling.tree import open_tree
 from ..modeling.lora import saved_reader
 from ..planner.plan import Plan
-from . import Readiness, Write, supervised_tokens
+from ..run import Write
+from . import Readiness, supervised_tokens
 from .course import Course
 from .first_adapter import AdapterOutline
 from .memory_retry import with_enough_memory
@@ -121,7 +121,7 @@ class MlxBackend:
         if not sequences:
             return {"loss": 0.0, "grad_norm": 0.0, "computed_tokens": 0}
         self.model.train()
-        total, summed = with_enough_memory(self, sequences, partial(self._gradients, step, sequences))
+        total, summed, computed = with_enough_memory(self, sequences, partial(self._gradients, step, sequences))
         self.model.eval()
         clipped, norm = optimizers.clip_grad_norm(summed, self.plan.settings.max_grad_norm)
         if math.isfinite(float(norm)):
@@ -129,17 +129,19 @@ class MlxBackend:
             self._optimizer.update(self.model, clipped)
             mx.eval(self.model.trainable_parameters(), self._optimizer.state)
         mx.clear_cache()  # packs differ in size, so few of the freed buffers would be used again
-        return {"loss": total, "grad_norm": float(norm), "computed_tokens": sum(map(len, self._pieces(sequences)))}
+        return {"loss": total, "grad_norm": float(norm), "computed_tokens": computed}
 
-    def _gradients(self, step: int, sequences: Sequence[TokenSequence]) -> tuple[float, Any]:
+    def _gradients(self, step: int, sequences: Sequence[TokenSequence]) -> tuple[float, Any, int]:
+        """The loss, its gradients, and the tokens that were computed."""
+        pieces = self._pieces(sequences)
         total, summed, count = 0.0, None, supervised_tokens(sequences)
-        for number, piece in enumerate(self._pieces(sequences)):
+        for number, piece in enumerate(pieces):
             self._adapter.draws.seed = hash((self.plan.settings.seed, step, number))
             share, gradients = self._on(piece, lambda loss: nn.value_and_grad(self.model, lambda: loss() / count)())
             summed = gradients if summed is None else tree_map(mx.add, summed, gradients)
             mx.eval(share, summed)
             total += float(share)
-        return total, summed
+        return total, summed, sum(map(len, pieces))
 
     def _pieces(self, sequences: Sequence[TokenSequence]) -> Sequence[Pack | TokenSequence]:
         layout = self.plan.layout
@@ -147,10 +149,10 @@ class MlxBackend:
 
     def _on(self, piece: Pack | TokenSequence, use: Callable[[Callable[[], mx.array]], Any]) -> Any:
         """Gives `use` the function for the piece's summed loss, with the model in the state that it needs."""
-        with ExitStack() as stack:
-            if isinstance(piece, Pack):
-                return use(partial(tree_loss, self.model, piece, stack.enter_context(open_tree(self.model, piece))))
+        if not isinstance(piece, Pack):
             return use(partial(reference_loss, self.model, piece))
+        with open_tree(self.model, piece) as caches:
+            return use(partial(tree_loss, self.model, piece, caches))
 
     def _with_adaptable_targets(self) -> Settings:
         settings = self.plan.settings

@@ -1,6 +1,5 @@
 """What each backend cannot do, and which one `auto` takes. Nothing here imports a backend's library."""
 
-import importlib.util
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
@@ -9,7 +8,7 @@ from ..console import say
 from ..dataset.packing import saved_by_sharing
 from ..dataset.training_data import TrainingData
 from ..errors import BackendRefusal
-from ..hardware import GIB, require_package
+from ..hardware import GIB, is_installed, require_package
 from ..planner.memory import Layout
 from ..planner.plan import Plan
 from ..registry import get_model_config
@@ -75,7 +74,7 @@ def _unsuited(name: str, plan: Plan, data: TrainingData) -> Limits:
         yield saved >= _SHARING_AT_WHICH_THE_TREE_WINS, f"the tree saves {saved:.0%} of this data's tokens"
     elif name == "deepspeed" and not plan.layout.sharding.startswith("zero"):
         yield plan.layout.sharding == "none", "the run is on one device"
-        yield not _is_installed("deepspeed"), "it is not installed"
+        yield not is_installed("deepspeed"), "it is not installed"
         yield True, f"the run is sharded by {plan.layout.sharding}"
     elif name == "mlx":
         yield device != "mps", "the run is not on Apple Silicon"
@@ -105,7 +104,7 @@ def _limits(name: str, plan: Plan) -> Limits:
 def _mlx_limits(settings: Settings) -> Limits:
     is_insisted_on = "optim" in settings.given or settings.optim == "adafactor"
     yield is_insisted_on and settings.optim not in MLX_OPTIMIZERS, f"it has no --optim {settings.optim}"
-    yield not _is_installed("mlx_lm"), "mlx-lm is not installed (pip install -r requirements-mlx.txt)"
+    yield not is_installed("mlx_lm"), "mlx-lm is not installed (pip install -r requirements-mlx.txt)"
 
 
 def _unsloth_limits(plan: Plan) -> Limits:
@@ -116,13 +115,9 @@ def _unsloth_limits(plan: Plan) -> Limits:
     yield "packing" in settings.given and settings.packing == "tree", "it has no --packing tree"
     yield model.stored_bytes_per_weight == 1, "the checkpoint is in FP8, which it does not turn into NF4"
     yield model.tower_weights, "it would load the model with its towers, under other names"
-    yield not _is_installed("unsloth"), "it is not installed (make setup-unsloth, or the extra [unsloth])"
+    yield not is_installed("unsloth"), "it is not installed (make setup-unsloth, or the extra [unsloth])"
     routed = sum(layer.experts.size for layer in model.layers if layer.experts)
     needed = as_run_by("unsloth", plan).device_bytes + routed * (plan.model.float_bytes - plan.model.frozen_bytes)
     usable = f"{needed / GIB:,.1f} GiB, and {plan.device_budget / GIB:,.1f} are usable"
     cause = "it leaves routed experts unquantized, and so needs" if routed else "it needs"
     yield needed > plan.device_budget and not settings.force, f"{cause} {usable}"
-
-
-def _is_installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None

@@ -44,9 +44,9 @@ class Stepper:
         free_after_a_failed_pass(self._engine.model)
 
     def train(self, step: int, sequences: Sequence[TokenSequence], rate: float) -> dict[str, float]:
-        supervised = supervised_tokens(sequences)
-        loss = norm = computed = 0.0
-        for scale in (_FP16_LOSS_SCALES if self._engine.compute.precision == "fp16" else (1.0,)) * bool(supervised):
+        if not (supervised := supervised_tokens(sequences)):
+            return {"loss": 0.0, "grad_norm": 0.0, "computed_tokens": 0}
+        for scale in _FP16_LOSS_SCALES if self._engine.compute.precision == "fp16" else (1.0,):
             scaled, computed = with_enough_memory(
                 self, sequences, partial(self._backward, step, sequences, scale / supervised)
             )

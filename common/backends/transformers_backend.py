@@ -20,7 +20,8 @@ from ..modeling.tree_check import why_no_tree
 from ..modeling.weight_files import WeightFiles
 from ..planner.plan import Plan
 from ..ranks import Ranks
-from . import Readiness, Write
+from ..run import Write
+from . import Readiness
 from .course import Course
 from .first_adapter import add_adapter
 from .no_tree import without_tree
@@ -56,7 +57,7 @@ class TransformersBackend:
     def generate(self, prompts: Sequence[list[int]], stop_ids: Sequence[int], max_new_tokens: int) -> list[list[int]]:
         in_step = self.engine.plan.layout.shards_weights
         job = partial(generate, prompts=prompts, stop_ids=stop_ids, max_new_tokens=max_new_tokens, in_step=in_step)
-        return self._ranks.from_all(self.engine.infer(job))[0]
+        return self._ranks.from_first(self.engine.infer(job))
 
     def get_ready(self, checkpoint: Path | None) -> Readiness:
         engine, self._stepper = self.engine, self.make_stepper()

@@ -23,7 +23,8 @@ from ..modeling.lora import saved_reader
 from ..modeling.optimizer import make_optimizer
 from ..planner.plan import Plan
 from ..ranks import Ranks
-from . import Readiness, Write, supervised_tokens
+from ..run import Write
+from . import Readiness, supervised_tokens
 from .course import Course
 from .first_adapter import AdapterOutline
 from .memory_retry import with_enough_memory
@@ -47,12 +48,11 @@ def loading_arguments(plan: Plan) -> dict[str, Any]:
 
 def adapter_arguments(plan: Plan) -> dict[str, Any]:
     settings = plan.settings
-    targets = plan.model.architecture.lora_targets(settings.lora_targets)
     return {
         "r": settings.lora_rank,
         "lora_alpha": settings.alpha,
         "lora_dropout": settings.lora_dropout,
-        "target_modules": sorted({path.rpartition(".")[2] for path in targets}),
+        "target_modules": plan.model.architecture.lora_target_names(settings.lora_targets),
         "use_gradient_checkpointing": _checkpointing(plan),
     }
 
@@ -96,7 +96,7 @@ class UnslothBackend:
         return self._trainer.plan if self._trainer else self._first_plan
 
     def load(self, data: TrainingData, checkpoint: Path | None) -> None:
-        plan, self._tokenizer = self.plan, data.labeller.tokenizer
+        plan = self.plan
         outline = AdapterOutline(plan.settings, self._config, data, checkpoint)
         self._peft = outline.adapter
         if self._peft.token_ids:

@@ -78,7 +78,7 @@ def start(settings: Settings, corpus: Corpus, run: Run, request: dict[str, Any])
     run.start(request, None, settings.overwrite)
     run.update(other_files=[_PROJECT_FOLDER], backend="autotrain", settings=as_recorded(settings))
     folder = run.folder / _PROJECT_FOLDER
-    try:
+    with run.noting_failure():
         write_data(prepared.data, folder / "data")
         YAML(typ="safe", pure=True).dump(config, folder / "config.yml")
         prepared.save_tokenizer(folder / "tokenizer")
@@ -91,9 +91,6 @@ def start(settings: Settings, corpus: Corpus, run: Run, request: dict[str, Any])
             return say(f"Done. The result is in {run.folder}")
         if not any("Job ID:" in line for line in log):
             raise TrainingError(f"AutoTrain did not start a Space. Its last line: {log[-1] if log else ''}")
-    except BaseException as error:
-        run.update(status="interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
-        raise
     space = f"{user}/autotrain-{project}"
     job = {"space": space, "repo": f"{user}/{project}", "data": f"{user}/autotrain-data-{project}"}
     return run.update(status="submitted", job=job | {"url": f"{client.api.endpoint}/spaces/{space}"})

@@ -50,7 +50,7 @@ def write_data(data: TrainingData, folder: Path) -> None:
 def make_config(plan: Plan, project: str, user: str | None) -> dict[str, Any]:
     """With a `user`, it trains on a Space of theirs."""
     settings = plan.settings
-    targets = plan.model.architecture.lora_targets(settings.lora_targets) if settings.use_lora else []
+    targets = plan.model.architecture.lora_target_names(settings.lora_targets) if settings.use_lora else []
     base = Path(settings.base_model)
     config = {
         "task": "llm-sft",
@@ -83,7 +83,7 @@ def make_config(plan: Plan, project: str, user: str | None) -> dict[str, Any]:
             "logging_steps": 1,
             "peft": settings.use_lora,
             "quantization": None if settings.quantization == "none" else f"int{settings.quantization[0]}",
-            "target_modules": ",".join(sorted({path.rpartition(".")[2] for path in targets})),
+            "target_modules": ",".join(targets),
             "lora_r": settings.lora_rank,
             "lora_alpha": settings.alpha,
             "lora_dropout": settings.lora_dropout,

@@ -77,7 +77,7 @@ def confirm(offer: Offer, settings: Settings, limit: str) -> bool:
         return not settings.dry_run
     try:
         answer = input("Upload the data privately, and rent it? [y/N] ")
-    except (EOFError, OSError, NotImplementedError):
+    except (EOFError, OSError, NotImplementedError):  # nobody can answer; a headless notebook raises the last
         answer = ""
     if answer.strip().lower() not in ("y", "yes"):
         raise UserError("Nothing was uploaded or rented. Answer yes, or pass --yes.")

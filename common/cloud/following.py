@@ -70,9 +70,10 @@ def follow(job: Job, run: Run) -> None:
 
 
 def cancel(job: Job, run: Run) -> None:
-    if job.state().name == "done":
+    state = job.state().name
+    if state == "done":
         raise TrainingError(f"The job has already finished. Fetch its result: zen-trainer job follow {run.folder}")
-    if job.state().name == "running":
+    if state == "running":
         job.cancel()
     run.update(status="cancelled")
     say(f"The job at {run.record['job']['url']} is stopped.")

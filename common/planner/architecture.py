@@ -101,6 +101,10 @@ class Architecture:
         paths = [path for layer in self.layers for path in layer.projections]
         return select_targets(wanted, paths, [layer.experts.path for layer in self.layers if layer.experts])
 
+    def lora_target_names(self, wanted: Sequence[str]) -> list[str]:
+        """Without their paths, for a library that takes only those."""
+        return sorted({path.rpartition(".")[2] for path in self.lora_targets(wanted)})
+
 
 @cache
 def is_mlp(path: str) -> bool:

@@ -35,6 +35,10 @@ class Layout:
     def shards_weights(self) -> bool:
         return self.sharding in ("zero3", "fsdp")
 
+    @property
+    def needs_ranks(self) -> bool:
+        return self.sharding not in ("none", "layers")
+
 
 @dataclass(frozen=True)
 class MemoryModel:

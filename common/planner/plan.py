@@ -1,12 +1,11 @@
 """Chooses the precision, sharding, checkpointing and pack size with which a run fits a machine."""
 
-import importlib.util
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..config import Precision, Settings
 from ..errors import DoesNotFit, UserError
-from ..hardware import GIB, GPU_TYPES, Machine, typical_machine
+from ..hardware import GIB, GPU_TYPES, Machine, is_installed, typical_machine
 from .architecture import Architecture
 from .memory import Layout, MemoryModel
 
@@ -161,7 +160,7 @@ def _shardings(settings: Settings, machine: Machine, precision: Precision) -> It
     if needs_zero and precision == "fp16":
         raise UserError("DeepSpeed runs here in bf16 or fp32, not in fp16. Use --sharding ddp or fsdp.")
     # A plan for another machine assumes the packages that the cuda extra installs.
-    has_zero = not machine.is_local or importlib.util.find_spec("deepspeed") is not None
+    has_zero = not machine.is_local or is_installed("deepspeed")
     may_use_zero = needs_zero or (has_zero and settings.backend == "auto" and precision != "fp16")
     if settings.sharding != "auto":
         names: tuple[str, ...] = (settings.sharding,)
