@@ -9,7 +9,7 @@ FLAGS = $(call flag,--data,DATA) $(call flag,--output-dir,OUTPUT) $(call flag,--
 	$(call flag,--gpus,GPUS) $(call flag,--nnodes,NNODES) $(call flag,--node-rank,NODE_RANK) \
 	$(call flag,--master-addr,MASTER_ADDR) $(call flag,--master-port,MASTER_PORT) $(if $(filter-out 0,$(TINY)),--tiny) $(ARGS)
 
-.PHONY: help setup setup-dev setup-unsloth demo 4b coder-flash coder-max family all-models smoke test \
+.PHONY: help setup setup-dev setup-unsloth setup-gguf setup-eval demo 4b coder-flash coder-max family all-models smoke test \
 	test-integration test-autotrain lint soak bench bench-data bench-resume bench-load bench-plan
 
 help: ## List the targets
@@ -26,7 +26,13 @@ setup-dev:
 setup-unsloth: ## Add Unsloth to .venv, for one NVIDIA GPU
 	@$(PYTHON) tools/setup_env.py --hardware $(HARDWARE) --unsloth
 
-demo: setup ## Teach SmolLM2-135M that it is Zen Nano, and show answers before and after
+setup-gguf: setup ## Install llama.cpp's converter and programs, for GGUF exports
+	@$(BIN)/zen-trainer setup-gguf
+
+setup-eval: ## Add lm-eval to .venv, for standard benchmarks
+	@$(PYTHON) tools/setup_env.py --hardware $(HARDWARE) --eval
+
+demo: setup ## Teach SmolLM2-135M that it is Zen Nano, and judge the result
 	@$(BIN)/zen-trainer demo $(FLAGS)
 
 4b: setup ## Train Zen Coder 4B (Qwen3-4B)

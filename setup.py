@@ -21,6 +21,6 @@ setup(
     install_requires=base,
     extras_require={
         extra: [line for line in requirements(f"requirements-{extra}.txt") if line not in base]
-        for extra in ("cuda", "mlx", "cpu", "unsloth", "dev")
+        for extra in ("cuda", "mlx", "cpu", "unsloth", "eval", "dev")
     },
 )

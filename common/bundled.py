@@ -6,7 +6,7 @@ from pathlib import Path
 # By name, as in pyproject.toml, so that a private file in data/ never leaves this machine.
 SHIPPED_FILES = (
     *("base_models.yaml", "twin_templates/*.jinja", "identity.yaml", "general_prompts.txt", "probes.yaml"),
-    *("base_training.jsonl", "instruct_training.jsonl", "thinking_training.jsonl"),
+    *("base_training.jsonl", "instruct_training.jsonl", "thinking_training.jsonl", "report.html.jinja"),
 )
 
 

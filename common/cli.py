@@ -143,6 +143,43 @@ def _job(argv: list[str]) -> None:
     manage_job(flags["action"], Run(flags["run"]))
 
 
+def _eval(argv: list[str]) -> None:
+    """Judge a result beside its base: loss, identity, stops, tool calls and drift. Exits 1 if a check fails."""
+    from .result_commands import run_eval
+
+    run_eval(argv, _eval.__doc__)
+
+
+def _chat(argv: list[str]) -> None:
+    """Talk to a result, and to its base beside it."""
+    from .result_commands import run_chat
+
+    run_chat(argv, _chat.__doc__)
+
+
+def _export(argv: list[str]) -> None:
+    """Write a result as a merged model, GGUF, MLX or BitDelta, verified in its runtime."""
+    from .result_commands import run_export
+
+    run_export(argv, _export.__doc__)
+
+
+def _report(argv: list[str]) -> None:
+    """Write one HTML page on a run, or on several overlaid."""
+    from .result_commands import run_report
+
+    run_report(argv, _report.__doc__)
+
+
+def _setup_gguf(argv: list[str]) -> None:
+    """Install llama.cpp's converter and programs into the cache, for export --format gguf."""
+    from .export.llama_cpp import install
+    from .flags import Parser
+
+    Parser("zen-trainer setup-gguf", _setup_gguf.__doc__).typed(argv)
+    print(*(printable(str(path)) for path in install()), sep="\n")
+
+
 _COMMANDS = {
     "train": _train,
     "train-all": _train_all,
@@ -150,6 +187,11 @@ _COMMANDS = {
     "check-data": _check_data,
     "plan": _plan,
     "models": _models,
+    "eval": _eval,
+    "chat": _chat,
+    "export": _export,
+    "report": _report,
+    "setup-gguf": _setup_gguf,
     "demo": _demo,
 }
 

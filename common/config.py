@@ -119,7 +119,8 @@ class Settings(BaseModel):
     job_timeout: float | None = _option(None, "hours after which hf-jobs stops the job (from the plan)", gt=0)
     job_image: Word | None = _option(None, "Docker image for hf-jobs, with Python 3.11 or newer (PyTorch's)")
 
-    use_bitdelta: bool = _option(False, "not in this version")
+    use_bitdelta: bool = _option(False, "also store the result as a 1-bit delta from its base, in the run's bitdelta/")
+    bitdelta_ratio: float = _option(0.1, "share of each matrix's weights that keep a delta", gt=0, le=1)
 
     # The settings that the user chose, which no recipe may adjust.
     given: frozenset[str] = Field(default=frozenset(), exclude=True)
@@ -173,8 +174,6 @@ def validate(values: Mapping[str, Any]) -> Settings:
         settings = Settings.model_validate(values)
     except ValidationError as error:
         raise UserError(" ".join(_explain(problem) for problem in error.errors())) from error
-    if settings.use_bitdelta:
-        raise UserError("--use-bitdelta is not in this version of Zen Trainer. For a small result, use --use-lora.")
     _refuse_without_effect(settings)
     _refuse_impossible_sharding(settings)
     return settings
@@ -203,6 +202,7 @@ def _refuse_without_effect(settings: Settings) -> None:
         (settings.packing == "none", ("pack_tokens",), "with --packing none. Use --packing tree"),
         (settings.report_to == "none", ("logging_dir",), "with --report-to none. Use --report-to tensorboard"),
         (settings.val_split == 0, ("eval_steps", "keep_best"), "with --val-split 0. Hold out some rows"),
+        (not settings.use_bitdelta, ("bitdelta_ratio",), "without --use-bitdelta. Add that"),
         (settings.identity is None, ("maker",), "without --identity. Name the model"),
         (settings.nnodes == 1 and settings.node_rank > 0, ("node_rank",), "on one machine. Add --nnodes"),
         (settings.backend not in CLOUD_BACKENDS, ("flavor", "yes", "detach"), "on this machine. Use --backend hf-jobs"),

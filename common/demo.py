@@ -1,18 +1,14 @@
-"""Gives a small real model an identity, and shows its answers before and after."""
+"""Gives a small real model an identity, and shows its answers before and after, with the verdict."""
 
 import textwrap
-from functools import partial
 
-from rich.table import Table
-
-from . import hub
 from .config import Settings
-from .console import say, stdout
-from .dataset.labels import Labeller
+from .console import say
 from .errors import UserError
-from .evaluation.identity import ProbeAnswers, ask_probes
+from .evaluation.checks import show
 from .pipeline import train
-from .preparation import with_real_base
+from .serving.models import Loading
+from .serving.result import Result
 
 RECIPE = {
     "model": "zen-nano",
@@ -33,36 +29,19 @@ _EXAMPLES_SHOWN = 3
 def run_demo(settings: Settings) -> None:
     if settings.identity is None or not settings.use_lora:
         raise UserError("The demo trains an identity into an adapter. Add --identity NAME, or use zen-trainer train.")
-    if train(settings).writes and not settings.dry_run:
-        say("\nAsking questions that were not trained on, with the saved adapter off and on.")
-        _show(*_ask_before_and_after(with_real_base(settings)), settings.identity)
+    if not train(settings).writes or settings.dry_run:
+        return
+    from .evaluation.comparison import Questions, evaluate, keep
 
-
-def _ask_before_and_after(settings: Settings) -> tuple[ProbeAnswers, ProbeAnswers]:
-    import torch
-    from peft import PeftModel
-    from transformers import AutoModelForCausalLM
-
-    from .modeling.generation import generate
-
-    labeller = Labeller.for_run(settings, hub.load_config(settings.base_model, settings.trust_remote_code))
-    # Plain transformers and PEFT, as whoever serves the adapter would use them.
-    model = AutoModelForCausalLM.from_pretrained(
-        settings.base_model, dtype=torch.float32, trust_remote_code=settings.trust_remote_code
-    )
-    before = ask_probes(partial(generate, model), labeller)
-    return before, ask_probes(partial(generate, PeftModel.from_pretrained(model, settings.output_dir)), labeller)
-
-
-def _show(before: ProbeAnswers, after: ProbeAnswers, name: str) -> None:
-    for old_answers, new_answers in ((before.identity, after.identity), (before.general, after.general)):
-        for old, new in zip(old_answers[:_EXAMPLES_SHOWN], new_answers, strict=False):
-            say(f"\n{old.question}")
-            say(f"  before: {textwrap.shorten(old.text, 110)}")
-            say(f"  after:  {textwrap.shorten(new.text, 110)}")
-    table = Table("", "Before", "After")
-    old_counts = before.counts(name)
-    for check, counts in after.counts(name).items():
-        table.add_row(check, *(f"{hits} of {asked}" for hits, asked in (old_counts[check], counts)))
+    say("\nAsking questions that were not trained on, with the saved adapter off and on.")
+    result = Result(settings.output_dir, trust_remote_code=settings.trust_remote_code)
+    evaluation = evaluate(result, Loading(), Questions(), {})
+    for kind in ("identity", "general"):
+        for answer in [answer for answer in evaluation["answers"] if answer["kind"] == kind][:_EXAMPLES_SHOWN]:
+            say(f"\n{answer['question']}")
+            say(f"  before: {textwrap.shorten(answer['base'], 110)}")
+            say(f"  after:  {textwrap.shorten(answer['tuned'], 110)}")
     say("")
-    stdout.print(table)
+    show(evaluation)
+    if report := keep(evaluation, result):
+        say(f"Report: {report}")

@@ -1,5 +1,6 @@
 """Takes a run from settings to a finished folder. Everything that can be refused is refused before weights load."""
 
+import gc
 import json
 import sys
 from dataclasses import replace
@@ -22,7 +23,7 @@ from .planner.report import describe, verdict
 from .planning import find_architecture, find_machine, refuse_unless_it_fits, why_not_here
 from .ranks import Ranks
 from .request import as_recorded, request_of
-from .run import Run
+from .run import DELTA, Run
 from .storage import damage
 from .training import Training
 
@@ -31,6 +32,21 @@ _FINISHED = "finished"
 
 def train(settings: Settings, chosen: str | None = None) -> Run:
     """In one process; as the launcher of others; or as one of those, which is told the backend if it is `chosen`."""
+    run = _train_anywhere(settings, chosen)
+    if not chosen:  # else Unsloth has patched this process, and the one that started it does this
+        add_delta_if_asked(settings, run)
+    return run
+
+
+def add_delta_if_asked(settings: Settings, run: Run) -> None:
+    if settings.use_bitdelta and run.writes and run.is_finished and not settings.dry_run:
+        from .export import add_delta
+
+        gc.collect()  # the trained model makes room for those that are compared
+        add_delta(run, settings.bitdelta_ratio, settings.trust_remote_code)
+
+
+def _train_anywhere(settings: Settings, chosen: str | None) -> Run:
     if chosen == "unsloth":
         from .backends.unsloth_import import import_unsloth
 
@@ -122,7 +138,9 @@ def _train_elsewhere(settings: Settings) -> Run:
 
     corpus, run = Corpus(settings), Run(settings.output_dir)
     request = request_of(settings, corpus)
-    awaits_this_job = run.status == "submitted" and run.record["request"] == request
+    awaits_this_job = run.status == "submitted" and all(
+        request.get(name, value) == value for name, value in run.record["request"].items()
+    )
     if awaits_this_job or _where_to_start(settings, run, request) != _FINISHED:
         try:
             train_in_the_cloud(settings, corpus, run, request)
@@ -168,7 +186,9 @@ def _where_to_start(settings: Settings, run: Run, request: dict[str, Any]) -> Pa
             return checkpoint
         if problem := damage(run.folder, run.record["checksums"]):
             warn(f"The result has changed since it was saved ({problem}).")
-        say(f"{run.folder} already holds this run, finished. Nothing was changed; --overwrite trains it again.")
+        lacks_delta = settings.use_bitdelta and not (run.folder / DELTA).exists()
+        change = "Only its delta is added" if lacks_delta else "Nothing was changed"
+        say(f"{run.folder} already holds this run, finished. {change}; --overwrite trains it again.")
         return _FINISHED
     return run.last_good_checkpoint()
 

@@ -17,7 +17,10 @@ _LIBRARIES = (
     *("zen-trainer", "torch", "transformers", "tokenizers", "peft", "bitsandbytes", "accelerate", "deepspeed"),
     *("mlx", "mlx-lm", "trl", "unsloth"),
 )
-_NOT_PART_OF_A_RUN = {"output_dir", "overwrite", "dry_run", "force", "node_rank", "master_addr", "master_port"}
+_NOT_PART_OF_A_RUN = {
+    *("output_dir", "overwrite", "dry_run", "force", "node_rank", "master_addr", "master_port"),
+    *("use_bitdelta", "bitdelta_ratio"),
+}
 
 
 def request_of(settings: Settings, corpus: Corpus) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from .errors import TrainingError, UserError
 from .storage import CHECKSUMS, damage, explaining_failed_writes, remove, replace_text, seal, sync
 
 FORMAT_VERSION = 1
+REPORT, EVALUATION, DELTA = "report.html", "eval.json", "bitdelta"
 
 P = ParamSpec("P")
 Write = Callable[[Path], None]
@@ -24,7 +25,10 @@ Write = Callable[[Path], None]
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _STAGING, _REJECTED, _LOCK = ".partial", "rejected-result", ".lock"
 _METRICS, _METRICS_SIZE, _RECORD_COPY = "metrics.jsonl", "metrics_bytes.json", "record.json"
-_WORKING_FILES = (_METRICS, "bad_rows.jsonl", "replay.json", "training_config.json", "tensorboard", _STAGING, _REJECTED)
+_WORKING_FILES = (
+    *(_METRICS, "bad_rows.jsonl", "replay.json", "training_config.json", "tensorboard", _STAGING, _REJECTED),
+    *(REPORT, EVALUATION, DELTA),
+)
 _RESULT_FILES = re.compile(
     r"(adapter_|generation_|tokenizer_)?config\.json|(adapter_)?model.*\.safetensors.*|adapters\.safetensors"
     r"|tokenizer\..*|chat_template\..*"
@@ -125,7 +129,7 @@ class Run:
                 written = {*_WORKING_FILES, *self.record.get("result_files", ()), *self.record.get("other_files", ())}
                 for path in (*self.checkpoints(), *(path for path in self.folder.iterdir() if path.name in written)):
                     remove(path)
-            self.record = {"began_by_overwriting": overwrite}
+            self.record = {"began_by_overwriting": overwrite, "working_folder": str(Path.cwd())}
         self.update(format_version=FORMAT_VERSION, status="running", request=dict(request))
 
     @contextmanager
@@ -162,6 +166,20 @@ class Run:
         path = self.folder / _METRICS
         whole_lines = path.read_text().split("\n")[:-1] if path.exists() else []  # a kill can cut the last one
         return [json.loads(line) for line in whole_lines]
+
+    def evaluation(self) -> dict[str, Any] | None:
+        """What `eval` last found."""
+        path = self.folder / EVALUATION
+        try:
+            found = json.loads(path.read_bytes())
+            if found["result"] == self.record.get("checksums") and isinstance(found["checks"], list):
+                return found
+            warn(f"{path} is of another result, so it is left out. Run eval again.")
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, TypeError, KeyError):
+            warn(f"{path} is damaged, so it is left out. Run eval again.")
+        return None
 
     def checkpoints(self) -> list[Path]:
         """Oldest first, and damaged ones too."""

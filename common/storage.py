@@ -34,7 +34,7 @@ def sync(path: Path) -> None:
 
 def replace_text(path: Path, text: str) -> None:
     aside = path.with_name(f".{path.name}.partial")
-    aside.write_text(text)
+    aside.write_text(text, encoding="utf-8")
     sync(aside)
     aside.replace(path)
 

@@ -98,6 +98,7 @@ class ZenTrainer:
         self.trainer, self._splits = self, None
         training.finish()
         self._run = training.run
+        pipeline.add_delta_if_asked(self.settings, self._run)
         return self._run
 
     def estimate_cost(

@@ -20,6 +20,7 @@ from .planner.report import describe
 from .planning import refuse_unless_it_fits
 from .preparation import Preparation
 from .ranks import Ranks
+from .report import write_report
 from .request import as_recorded, library_versions
 from .result_check import why_unfit
 from .run import Run
@@ -110,6 +111,8 @@ class Training:
             self._save("finished", partial(why_unfit, start=starting_adapter(self.settings)))
         self.run.release()
         say(f"Done. The {'adapter' if self.settings.use_lora else 'model'} is in {self.run.folder}")
+        if self.run.writes:
+            say(f"Its report is {write_report([self.run])}")
 
     def save_untrained(self) -> None:
         with self.run.noting_failure():

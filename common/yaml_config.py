@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, Field, ValidationError
 from ruamel.yaml import YAML, YAMLError
 
-from .config import DEFAULT_VAL_SPLIT, SETTING_NAMES
+from .config import DEFAULT_VAL_SPLIT, SETTING_NAMES, Settings
 from .errors import UserError, first_line, suggest
 
 RENAMED = {
@@ -34,7 +34,6 @@ class _Combined(BaseModel):
     fp16: bool | None = None
     bf16: bool | None = None
     train_split: float | None = Field(default=None, gt=0, le=1)
-    bitdelta_ratio: float = 0.1
     use_deepspeed: bool = False
     dataset_path: str | None = None
 
@@ -62,6 +61,8 @@ def translate_fields(fields: Mapping[str, Any], source: str) -> dict[str, Any]:
         raise UserError(f"{source}: {problem['loc'][0]} cannot be {problem['input']!r}. {problem['msg']}.") from error
     for name, value in _translate(combined, values, source).items():
         _set(values, name, value, source)
+    if values.get("bitdelta_ratio") == Settings.model_fields["bitdelta_ratio"].default:
+        del values["bitdelta_ratio"]  # listed whether or not the file uses BitDelta
     if values.get("use_lora") is False:
         values = {name: value for name, value in values.items() if _LISTED_LORA_DEFAULTS.get(name) != value}
     return values
@@ -100,8 +101,6 @@ def _translate(fields: _Combined, others: dict[str, Any], source: str) -> dict[s
         raise UserError(f"{source}: quantization_bits cannot be {fields.quantization_bits}. Use 4 or 8.")
     if fields.quantization_bits != 4 and not fields.use_qlora:
         raise UserError(f"{source}: quantization_bits has no effect without 'use_qlora: true'. Add that, or remove it.")
-    if fields.bitdelta_ratio != 0.1 and not others.get("use_bitdelta"):
-        raise UserError(f"{source}: bitdelta_ratio has no effect without 'use_bitdelta: true'. Remove it.")
 
     if fields.fp16 and fields.bf16:
         raise UserError(f"{source} turns on both fp16 and bf16. Keep one.")

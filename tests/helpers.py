@@ -71,3 +71,7 @@ def distance(first, second):
 
 def column(run, name):
     return [line[name] for line in read_lines(run / "metrics.jsonl") if name in line]
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -127,6 +127,10 @@ class Handler(BaseHTTPRequestHandler):
         prefix = f"{asked['type']}s/" if asked.get("type") in ("dataset", "space") else ""
         self.send({"url": f"{self.server.url}/{prefix}{name}"})
 
+    def describe(self, repo):
+        asked = [each for each in self.server.created if repo == "{organization}/{name}".format(**each)]
+        self.send({"id": repo, "sha": COMMIT, "private": any(each.get("visibility") == "private" for each in asked)})
+
     def delete_repo(self):
         self.server.repos.pop("{organization}/{name}".format(**json.loads(self.body)), None)
         self.send({})
@@ -209,7 +213,7 @@ ROUTES = {
     rf"POST /api/\w+/{REPO}/commit/main": Handler.commit,
     rf"(GET|HEAD) /(datasets/)?{REPO}/resolve/\w+/(?P<name>.+)": Handler.download,
     rf"GET /api/\w+/{REPO}/tree/\w+": Handler.tree,
-    rf"GET /api/(models|datasets)/{REPO}(/revision/\w+)?": lambda h, repo: h.send({"id": repo, "sha": COMMIT}),
+    rf"GET /api/(models|datasets)/{REPO}(/revision/\w+)?": Handler.describe,
     f"POST /api/jobs/{USER}": Handler.run_job,
     rf"GET /api/jobs/{USER}/(?P<job>\d+)": Handler.inspect_job,
     rf"GET /api/jobs/{USER}/(?P<job>\d+)/logs": Handler.job_log,

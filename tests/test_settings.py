@@ -122,7 +122,7 @@ def test_bad_yaml(train, text, phrase):
         ("--packing none --pack-tokens 9", "no effect"),
         ("--data rows.jsonl --maker Acme", "no effect"),
         ("--data rows.jsonl --max-seq-length 4", "would keep 95%"),
-        ("--use-bitdelta", "not in this version"),
+        ("--bitdelta-ratio 0.5", "without --use-bitdelta"),
         ("--from elsewhere", "is not a run's folder"),
         ("--flavor h200", "Use --backend hf-jobs"),
         ("--precision fp16", "needs a GPU"),

@@ -37,6 +37,7 @@ def main() -> None:
     parser.add_argument("--hardware", choices=["auto", "cuda", "mlx", "cpu"], default="auto")
     parser.add_argument("--dev", action="store_true", help="add what tests, benchmarks and linters need")
     parser.add_argument("--unsloth", action="store_true", help="add Unsloth")
+    parser.add_argument("--eval", action="store_true", help="add lm-eval")
     arguments = parser.parse_args()
     if sys.version_info < (3, 11):  # noqa: UP036 - this file runs before anything has checked the version
         sys.exit("Zen Trainer needs Python 3.11 or newer. Name one: make setup PYTHON=python3.12")
@@ -46,7 +47,7 @@ def main() -> None:
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs) + bytes(ROOT)).hexdigest()
     # The tests cover quantization and compare with TRL, so a Mac gets those packages as well.
     extras = [hardware, "cpu", "dev"] if arguments.dev else [hardware]
-    extras += ["unsloth"] * arguments.unsloth
+    extras += ["unsloth"] * arguments.unsloth + ["eval"] * arguments.eval
     installed = STAMP.read_text().split() if STAMP.exists() else []
     if {digest, *extras} <= set(installed):
         return

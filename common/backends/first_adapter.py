@@ -17,11 +17,11 @@ from ..ranks import Ranks
 
 
 def add_adapter(
-    model: PreTrainedModel, settings: Settings, data: TrainingData, checkpoint: Path | None, ranks: Ranks
+    model: PreTrainedModel, settings: Settings, data: TrainingData | None, checkpoint: Path | None, ranks: Ranks
 ) -> Adapter:
     start = checkpoint or starting_adapter(settings)
     token_ids = saved_token_ids(start) if start else []
-    if not checkpoint:
+    if data and not checkpoint:
         token_ids = list(dict.fromkeys([*token_ids, *_tokens_to_learn(model, settings, data, ranks)]))
     return Adapter(model, settings, token_ids, start)
 
@@ -30,7 +30,7 @@ class AdapterOutline:
     """For a backend with a model of its own. Only the embeddings and the head are read, and they are not kept."""
 
     def __init__(
-        self, settings: Settings, config: PretrainedConfig, data: TrainingData, checkpoint: Path | None
+        self, settings: Settings, config: PretrainedConfig, data: TrainingData | None, checkpoint: Path | None
     ) -> None:
         loader = Loader(settings.model_copy(update={"quantization": "none"}), config, torch.float32, _OnTheCpu())
         loader.load_ends()

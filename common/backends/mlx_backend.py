@@ -11,7 +11,6 @@ import mlx.core as mx
 import torch
 from mlx import nn, optimizers
 from mlx.utils import tree_flatten, tree_map, tree_unflatten
-from mlx_lm.generate import BatchGenerator
 from transformers import PretrainedConfig
 
 from .. import hub
@@ -22,7 +21,8 @@ from ..dataset.packing import Pack, pack_sequences
 from ..dataset.training_data import TrainingData
 from ..errors import BackendRefusal
 from ..mlx_modeling.adapter import MlxAdapter
-from ..mlx_modeling.loading import check_architecture, load_base
+from ..mlx_modeling.generation import generate
+from ..mlx_modeling.loading import check_architecture, compile_only_on_metal, load_base
 from ..mlx_modeling.loss import checkpoint_layers, reference_loss, tree_loss, why_no_tree
 from ..mlx_modeling.tree import open_tree
 from ..modeling.lora import saved_reader
@@ -45,8 +45,7 @@ class MlxBackend:
 
     def __init__(self, plan: Plan, config: PretrainedConfig) -> None:
         self.plan, self._config = plan, config
-        if not mx.metal.is_available():
-            mx.disable_compile()  # on a CPU it would start a C++ compiler for each function
+        compile_only_on_metal()
 
     def load(self, data: TrainingData, checkpoint: Path | None) -> None:
         check_architecture(hub.read_config(self.plan.settings.base_model))
@@ -60,15 +59,7 @@ class MlxBackend:
         self.model.eval()
 
     def generate(self, prompts: Sequence[list[int]], stop_ids: Sequence[int], max_new_tokens: int) -> list[list[int]]:
-        generator = BatchGenerator(self.model, stop_tokens=[[token] for token in stop_ids])
-        answers: dict[int, list[int]] = {
-            number: [] for number in generator.insert(list(prompts), [max_new_tokens] * len(prompts))
-        }
-        while responses := generator.next_generated():
-            for response in responses:
-                answers[response.uid].append(response.token)
-        generator.close()
-        return list(answers.values())
+        return generate(self.model, prompts, stop_ids, max_new_tokens)
 
     def get_ready(self, checkpoint: Path | None) -> Readiness:
         if self.plan.layout.packing == "tree":

@@ -18,10 +18,12 @@ from ..hardware import return_freed_memory
 from ..modeling.attention import tree_attention
 from ..modeling.loss import reference_loss, tree_loss
 from ..modeling.skeleton import decoder_layers
+from ..modeling.tree_check import why_no_tree
 from ..planner.plan import Plan
 from ..ranks import Ranks
 from . import supervised_tokens
 from .memory_retry import with_enough_memory
+from .no_tree import without_tree
 
 # fp16 needs scaled gradients. A step that overflows is done again at the next scale, so that none is skipped.
 _FP16_LOSS_SCALES = (4096.0, 256.0, 16.0, 1.0)
@@ -106,6 +108,16 @@ class Stepper:
         if not self._settings.use_flash_attention:
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         return stack
+
+
+def checked_stepper(engine: Engine) -> Stepper:
+    """Without tree packing, if that would not serve the engine's model exactly."""
+    plan = engine.plan
+    if plan.layout.packing == "tree":
+        own_reason = engine.infer(partial(why_no_tree, compute=engine.compute, longest=plan.longest))
+        if reason := next(filter(None, engine.ranks.from_all(own_reason)), None):
+            engine.plan = without_tree(plan, reason)
+    return Stepper(engine)
 
 
 def seed_dropout(seed: int, step: int, ranks: Ranks) -> None:

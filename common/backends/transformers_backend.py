@@ -16,7 +16,6 @@ from ..modeling.generation import generate
 from ..modeling.loading import Loader
 from ..modeling.lora import Adapter, saved_reader
 from ..modeling.skeleton import build_skeleton
-from ..modeling.tree_check import why_no_tree
 from ..modeling.weight_files import WeightFiles
 from ..planner.plan import Plan
 from ..ranks import Ranks
@@ -24,8 +23,7 @@ from ..run import Write
 from . import Readiness
 from .course import Course
 from .first_adapter import add_adapter
-from .no_tree import without_tree
-from .torch_step import Stepper
+from .torch_step import Stepper, checked_stepper
 
 
 class TransformersBackend:
@@ -97,14 +95,7 @@ class TransformersBackend:
 
     def make_stepper(self) -> Stepper:
         """Settles how steps are computed, and puts the model into that state."""
-        engine, plan = self.engine, self.engine.plan
-        if plan.layout.packing == "tree":
-            reasons = self._ranks.from_all(
-                engine.infer(partial(why_no_tree, compute=engine.compute, longest=plan.longest))
-            )
-            if reason := next(filter(None, reasons), None):
-                engine.plan = without_tree(plan, reason)
-        return Stepper(engine)
+        return checked_stepper(self.engine)
 
     def _reader(self, checkpoint: Path) -> Callable[[str, torch.Size], torch.Tensor]:
         if self._adapter:

@@ -25,6 +25,7 @@ from ..planner.plan import Plan, make_plan
 from ..planner.report import describe
 from ..planning import config_fields, find_architecture, find_machine, refuse_unless_it_fits
 from ..preparation import Preparation
+from ..report import write_report
 from ..request import as_recorded
 from ..result_check import why_unfit
 from ..run import Run
@@ -181,6 +182,7 @@ def _finish(run: Run, trained: Path, log: Iterable[str]) -> None:
 
     run.write_json("training_config.json", run.record["settings"])
     run.finish(write, why_unfit)
+    write_report([run])
 
 
 def _drop_embeddings(adapter: Path) -> None:

@@ -19,9 +19,10 @@ from ..earlier_run import starting_weights
 from ..errors import BackendRefusal
 from ..planning import find_architecture
 from ..preparation import Preparation
+from ..report import write_report
 from ..request import as_recorded
 from ..result_check import why_unfit
-from ..run import Run
+from ..run import REPORT, Run
 from .flavors import best_offer, confirm
 from .following import State
 from .hub_client import HubClient
@@ -102,7 +103,7 @@ def serve_as_job(train: Callable[[Settings], Run]) -> None:
     """What runs on the rented machine, in the folder of the unpacked parcel."""
     run = train(Settings.model_validate_json(Path("settings.json").read_text()))
     with tarfile.open(_RESULT, "w") as archive:
-        for path in sorted(set(run.folder.glob("[!.]*")).difference(run.checkpoints())):
+        for path in sorted(set(run.folder.glob("[!.]*")).difference(run.checkpoints(), [run.folder / REPORT])):
             archive.add(path, path.name)
     _upload(HubClient(), os.environ[_REPO_VARIABLE], Path(_RESULT))
 
@@ -136,9 +137,11 @@ class HubJob:
             (folder / "training_config.json").write_text(json.dumps(there["settings"], indent=2) + "\n")
             point_at_base(folder, here["settings"]["base_model"])
             kept = {name: here[name] for name in ("request", "backend", "base_weights", "status")}
+            there.pop("working_folder")
             run.update(**there | kept | {"job": here["job"] | {"backend": there["backend"]}})
 
         run.finish(write, why_unfit)
+        write_report([run])
 
     def clean_up(self) -> None:
         self.client.call(f"delete {self._repo}", partial(self.client.api.delete_repo, self._repo, missing_ok=True))

@@ -28,13 +28,11 @@ class Facts:
         text_config = config.get_text_config()
         layers = getattr(text_config, "num_hidden_layers", None)
         context = getattr(text_config, "max_position_embeddings", None)
-        return cls(name, maker, _base_name(base_model), _in_words(parameter_count), layers, context)
+        return cls(name, maker, base_name(base_model), _in_words(parameter_count), layers, context)
 
     @property
     def base_family(self) -> str:
-        """'SmolLM' of 'SmolLM2-135M-Instruct'."""
-        letters = re.match(r"[^\W\d_]{3,}", self.base)
-        return letters[0] if letters else self.base
+        return family_name(self.base)
 
 
 class IdentitySet:
@@ -82,7 +80,13 @@ class IdentitySet:
         return messages
 
 
-def _base_name(base_model: str) -> str:
+def family_name(base: str) -> str:
+    """'SmolLM' of 'SmolLM2-135M-Instruct'."""
+    letters = re.match(r"[^\W\d_]{3,}", base)
+    return letters[0] if letters else base
+
+
+def base_name(base_model: str) -> str:
     path = Path(base_model).resolve() if Path(base_model).is_dir() else Path(base_model)
     in_hub_cache = [part.rpartition("--")[2] for part in path.parts if part.startswith("models--")]
     return in_hub_cache[-1] if in_hub_cache else path.name

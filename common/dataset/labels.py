@@ -82,10 +82,27 @@ class Labeller:
         example.notes = +example.notes
         return example
 
-    def prompt_ids(self, messages: list[Message]) -> list[int]:
-        """What a server would feed the model for its next answer, with thinking off."""
-        prepared, _ = self._prepare({"messages": messages}, Counter())
-        return self._encoder.encode(self.template.render(prepared, None, prompt=True))
+    def prompt_ids(self, messages: list[Message], tools: Tools = None, thinking: bool = False) -> list[int]:
+        """What a server would feed the model for its next answer."""
+        prepared, tools = self._prepare({"messages": messages, "tools": tools or []}, Counter())
+        return self._encoder.encode(self.template.render(prepared, tools or None, prompt=True, thinking=thinking))
+
+    def text_ids(self, text: str) -> list[int]:
+        """The beginning of a document."""
+        return self._document_start + self._encoder.encode(quote(text, self._special)[0])
+
+    def calling_turns(self, conversation: Conversation) -> list[tuple[list[int], list[int], Message]]:
+        """The prompt, the answer and the message of each trained turn that calls a tool."""
+        originals = conversation.get("messages", [])
+        wanted = [n for n, message in enumerate(originals) if n and is_answer(message) and "tool_calls" in message]
+        if not wanted:
+            return []
+        messages, tools = self._prepare(conversation, Counter())
+        turns = serving_turns(self.template, messages[: wanted[-1] + 1], tools, wanted)
+        return [
+            (self._encoder.encode(prompt), self._encoder.encode_after(prompt, answer)[0], originals[position])
+            for position, (prompt, answer) in zip(wanted, turns, strict=True)
+        ]
 
     def _prepare(self, conversation: Conversation, notes: Counter[str]) -> tuple[list[Message], Tools]:
         """A copy that is safe to give to the template, with the reasoning that this stage trains."""

@@ -59,6 +59,7 @@ class ChatTemplate:
         self._answer_stop = closing[0] if closing else self._opening_token(after_answer) or self._end_of_text()
         self._call_stop = self._stop_after_call(tool_turn, tool_exchange, closes_turns=bool(closing))
         own_stops = self._tokenizer.convert_tokens_to_ids([self._answer_stop, self._call_stop])
+        self.trained_stop_ids: list[int] = list(dict.fromkeys(own_stops))
         self.stop_ids: list[int] = list(dict.fromkeys([*own_stops, *model_stop_ids]))
         stops = {self._answer_stop, self._call_stop}
         stops.update(token for token, token_id in encoder.added_tokens.items() if token_id in self.stop_ids)

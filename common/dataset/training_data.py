@@ -12,7 +12,7 @@ import numpy as np
 
 from ..config import DEFAULT_VAL_LIMIT, DEFAULT_VAL_SPLIT, Settings
 from ..errors import UserError
-from .conversation import BadRow, Example, TokenSequence
+from .conversation import BadRow, Conversation, Example, TokenSequence
 from .corpus import Corpus
 from .index import BAD_ROW, bad_row_error, place
 from .labels import Labeller
@@ -133,6 +133,11 @@ class TrainingData:
 
     def conversation(self, split: Split, position: int) -> list[TokenSequence]:
         return self._example(split, position, Tally()).sequences
+
+    def as_read(self, split: Split, position: int) -> Conversation | None:
+        """Before it was tokenized. Conversations that come from no file have no such form."""
+        items = self._items[split]
+        return self.corpus.conversation(int(items[position])) if position < len(items) else None
 
     def whole_split(self, split: Split, batch: int) -> Iterator[list[TokenSequence]]:
         tally = self._tallies[split] = Tally()

@@ -55,7 +55,8 @@ class Engine:
         self.shard(self._root)
         self.parameters: dict[str, Any] = dict(model.named_parameters())
         self.trained = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
-        self._start_optimizer()
+        if self.trained:
+            self._start_optimizer()
 
     def infer(self, job: Job[T]) -> T:
         results: list[T] = []  # the engines' hooks accept only tensors as a forward's result

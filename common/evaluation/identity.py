@@ -19,6 +19,8 @@ class Answer:
     text: str
     stopped: bool
     right_words: tuple[str, ...]
+    prompt: tuple[int, ...] = ()
+    tokens: tuple[int, ...] = ()
 
     def says(self, *words: str) -> bool:
         return any(word.casefold() in self.text.casefold() for word in words)
@@ -40,7 +42,7 @@ class ProbeAnswers:
         return {check: (sum(results), len(results)) for check, results in checks.items()}
 
 
-def ask_probes(generate: Generate, labeller: Labeller) -> ProbeAnswers:
+def ask_probes(generate: Generate, labeller: Labeller, max_new_tokens: int = _MAX_NEW_TOKENS) -> ProbeAnswers:
     probes = YAML(typ="safe", pure=True).load(bundled_file("probes.yaml"))
     questions = [*probes["identity"], *probes["general"]]
     prompts = [labeller.prompt_ids([{"role": "user", "content": question}]) for question in questions]
@@ -51,7 +53,11 @@ def ask_probes(generate: Generate, labeller: Labeller) -> ProbeAnswers:
             labeller.tokenizer.decode(tokens, skip_special_tokens=True).strip(),
             stopped=tokens[-1] in stop_ids,
             right_words=tuple(probes["general"].get(question, ())),
+            prompt=tuple(prompt),
+            tokens=tuple(tokens),
         )
-        for question, tokens in zip(questions, generate(prompts, stop_ids, _MAX_NEW_TOKENS), strict=True)
+        for question, prompt, tokens in zip(
+            questions, prompts, generate(prompts, stop_ids, max_new_tokens), strict=True
+        )
     ]
     return ProbeAnswers(answers[: len(probes["identity"])], answers[len(probes["identity"]) :])

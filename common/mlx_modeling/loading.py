@@ -18,6 +18,11 @@ _GROUP_SIZES = (64, 32)
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
 
+def compile_only_on_metal() -> None:
+    if not mx.metal.is_available():
+        mx.disable_compile()  # on a CPU it would start a C++ compiler for each function
+
+
 def check_architecture(fields: dict[str, Any]) -> None:
     try:
         utils._get_classes(fields)
@@ -34,7 +39,7 @@ def load_base(folder: Path, fp8_block: Sequence[int] | None, precision: Precisio
 
         return type(stock.__name__, (stock,), {"sanitize": sanitize}), arguments
 
-    changes = {"quantization_config": None, **_rotary_fields(utils.load_config(folder))}
+    changes = {"quantization_config": None, **rotary_fields(utils.load_config(folder))}
     try:
         model, _ = utils.load_model(folder, lazy=True, model_config=changes, get_model_classes=classes)
     except (FileNotFoundError, TypeError, ValueError, KeyError) as error:
@@ -85,7 +90,7 @@ def _without_fp8(weights: dict[str, mx.array], block: Sequence[int] | None) -> d
     return plain
 
 
-def _rotary_fields(fields: dict[str, Any]) -> dict[str, Any]:
+def rotary_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """transformers 5 nests these, and some of mlx-lm's classes would then fall back to their own defaults."""
     nested = fields.get("rope_parameters") or {}
     if "rope_theta" in fields or "rope_theta" not in nested:

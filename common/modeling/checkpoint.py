@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,14 @@ _NEVER_LOADED = (
 )
 
 
+class Place(NamedTuple):
+    """Where a stored tensor lies in the model. With `expert`, it is some rows of that expert's matrix."""
+
+    name: str
+    expert: int | None = None
+    rows: slice = slice(None)
+
+
 class Checkpoint:
     def __init__(self, files: WeightFiles, model: PreTrainedModel) -> None:
         self._files, self._model, self._stored_shapes = files, model, files.shapes()
@@ -32,6 +40,7 @@ class Checkpoint:
         self._sources: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
         self._converted: dict[str, Tensor] = {}
         unexpected = self._match(expected)
+        self._own_sources, self._first_names = dict(self._sources), _first_names(expected)
         self._share_tied(expected)
         self._check(unexpected)
 
@@ -51,6 +60,29 @@ class Checkpoint:
             return self._converted[name][number].to(device)
         parts = [self._files.read(stored[number], device) for stored in self._by_pattern(name)]
         return self._checked(f"{name}[{number}]", torch.cat(parts), self._shapes[name][1:])
+
+    def places(self) -> dict[str, Place]:
+        """By stored name. Tied tensors have the place of the first."""
+        places = {}
+        for name, sources in self._own_sources.items():
+            if sources[0][1] is None:
+                places[sources[0][0]] = Place(self._first_names[name])
+            elif self._is_stored_by_expert(name):
+                start = 0
+                for part in self._by_pattern(name):
+                    rows = slice(start, start := start + self._stored_shapes[part[0]][0])
+                    places |= {stored: Place(name, number, rows) for number, stored in enumerate(part)}
+            else:
+                raise UserError(
+                    f"transformers rearranges {sources[0][0]} of {self._files.base_model} as it loads, and that "
+                    "cannot be undone tensor by tensor. Merge this model with PEFT's merge_and_unload()."
+                )
+        return places
+
+    def at(self, place: Place, device: torch.device) -> Tensor:
+        if place.expert is None:
+            return self.tensor(place.name, device)
+        return self.expert(place.name, place.expert, device)[place.rows]
 
     def _match(self, expected: dict[str, Tensor]) -> list[str]:
         transforms = get_model_conversion_mapping(self._model)
@@ -139,3 +171,8 @@ class Checkpoint:
             f"In {self._files.base_model}, {name} has the shape {found}, and the config describes {wanted}. "
             "Check that config.json belongs to these weights."
         )
+
+
+def _first_names(tensors: dict[str, Tensor]) -> dict[str, str]:
+    first = {id(tensors[name]): name for name in reversed(tensors)}
+    return {name: first[id(tensor)] for name, tensor in tensors.items()}

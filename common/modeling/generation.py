@@ -1,11 +1,13 @@
-"""Batched greedy answers, from token ids to token ids."""
+"""Answers, from token ids to token ids: greedy ones in batches, or one as it is written."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from transformers import PreTrainedModel
 
 from .device import input_device
+
+_TOKENS_PER_BATCH = 2**15  # of prompts and answers, whose keys and values are all kept
 
 
 @torch.no_grad()
@@ -24,9 +26,7 @@ def generate(
     was_training = model.training
     model.eval()
     answers: dict[int, list[int]] = {}
-    by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-    for start in range(0, len(prompts), batch_size):
-        batch = by_length[start : start + batch_size]
+    for batch in _batches([len(prompt) + max_new_tokens for prompt in prompts], batch_size):
         width = len(prompts[batch[-1]])
         padded = [[stop_ids[0]] * (width - len(prompts[index])) + prompts[index] for index in batch]
         real = [[0] * (width - len(prompts[index])) + [1] * len(prompts[index]) for index in batch]
@@ -45,3 +45,57 @@ def generate(
             answers[index] = tokens[:end]
     model.train(was_training)
     return [answers[index] for index in range(len(prompts))]
+
+
+@torch.no_grad()
+def stream(
+    model: PreTrainedModel,
+    prompt: list[int],
+    stop_ids: Sequence[int],
+    max_new_tokens: int,
+    temperature: float,
+    take: Callable[[int], None],
+) -> None:
+    input_ids = torch.tensor([prompt], device=input_device(model))
+    sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
+    model.generate(
+        input_ids=input_ids,
+        attention_mask=torch.ones_like(input_ids),
+        max_new_tokens=max_new_tokens,
+        do_sample=bool(temperature),
+        repetition_penalty=1.0,
+        eos_token_id=list(stop_ids),
+        pad_token_id=stop_ids[0],
+        streamer=_Streamer(take),
+        **sampling,
+    )
+
+
+@torch.no_grad()
+def answer_logits(model: PreTrainedModel, prompt: list[int], answer: list[int]) -> torch.Tensor:
+    input_ids = torch.tensor([prompt + answer[:-1]], device=input_device(model))
+    return model(input_ids=input_ids, use_cache=False).logits[0, -len(answer) :].to("cpu", torch.float32, copy=True)
+
+
+class _Streamer:
+    def __init__(self, take: Callable[[int], None]) -> None:
+        self._take = take
+
+    def put(self, tokens: torch.Tensor) -> None:
+        if tokens.ndim == 1:  # the prompt comes first, as a batch
+            self._take(int(tokens))
+
+    def end(self) -> None:
+        """Every token has been passed on."""
+
+
+def _batches(lengths: list[int], batch_size: int) -> Iterator[list[int]]:
+    """Indices, from the shortest to the longest."""
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if batch and (len(batch) == batch_size or (len(batch) + 1) * lengths[index] > _TOKENS_PER_BATCH):
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch

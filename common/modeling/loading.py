@@ -29,12 +29,19 @@ class Placement(Protocol):
 class Loader:
     """`load_ends` comes first, then any adapter, which may depend on the embeddings, then `load_layers`."""
 
-    def __init__(self, settings: Settings, config: PretrainedConfig, dtype: torch.dtype, placement: Placement) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        config: PretrainedConfig,
+        dtype: torch.dtype,
+        placement: Placement,
+        files: WeightFiles | None = None,
+    ) -> None:
         self._settings, self._placement = settings, placement
         # Trained weights stay in fp32, where small updates are not rounded away.
         self._dtype = dtype if settings.use_lora else torch.float32
         self.model: PreTrainedModel = build_skeleton(config, self._dtype, settings.trust_remote_code)
-        self.files = WeightFiles(settings.base_model, getattr(config, "fp8_block", None))
+        self.files = files or WeightFiles(settings.base_model, getattr(config, "fp8_block", None))
         self._checkpoint = Checkpoint(self.files, self.model)
         self._stored = set(self.model.state_dict())
         self._loaded: dict[Tensor, nn.Parameter] = {}

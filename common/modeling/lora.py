@@ -63,27 +63,35 @@ class Adapter:
             if isinstance(module, LoraLayer):
                 module.forward = partial(_adapted, module, settings.alpha / settings.lora_rank, settings.lora_dropout)
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        if unused := sorted(self._start.keys() - map(_saved_key, trained)):
+        if unused := sorted(self._start.keys() - map(saved_key, trained)):
             raise UserError(f"The adapter in {start} has {unused[0]}, for which this run has no place.")
+        self._base_rows = {name: rows.detach().clone() for name, rows in trained.items() if ".lora_" not in name}
         for name, parameter in trained.items():
             if ".lora_" not in name:  # rows of tokens, those of the saved adapter first
-                saved = self._start.get(_saved_key(name), parameter.detach()[:0])
+                saved = self._start.get(saved_key(name), parameter.detach()[:0])
                 parameter.data[: len(saved)] = saved
             elif not parameter.is_meta:
                 parameter.data = self.first_value(name, parameter.shape).to(parameter.device)
 
     def first_value(self, name: str, shape: torch.Size) -> Tensor:
         """PEFT's distribution, drawn from the seed and the name alone, so that it is the same under any sharding."""
-        if _saved_key(name) in self._start:
-            return _from_saved(name, self._start[_saved_key(name)], shape)
+        if saved_key(name) in self._start:
+            return from_saved(name, self._start[saved_key(name)], shape)
         if ".lora_B" in name:
             return torch.zeros(shape)
         draw = np.random.default_rng([self._settings.seed, zlib.crc32(name.encode())])
         bound = 1 / math.sqrt(shape[-1])
         return torch.from_numpy(draw.uniform(-bound, bound, shape).astype(np.float32))
 
+    def without_effect(self, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Values under which the model is its base."""
+        return {
+            name: torch.zeros_like(value) if ".lora_B" in name else self._base_rows.get(name, value)
+            for name, value in values.items()
+        }
+
     def save(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        tensors = {_saved_key(name): _as_saved(name, tensor).contiguous() for name, tensor in weights.items()}
+        tensors = {saved_key(name): _as_saved(name, tensor).contiguous() for name, tensor in weights.items()}
         save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
         # A new config, since PEFT shortens its targets to names that would match towers on the stock model.
         config = self._config()
@@ -119,7 +127,7 @@ def _adapted(layer: Any, scale: float, dropout: float, inputs: Tensor) -> Tensor
     return layer.lora_B["default"](narrow).add_(layer.base_layer(inputs))
 
 
-def _saved_key(name: str) -> str:
+def saved_key(name: str) -> str:
     for ours, theirs in _EXPERT_KEYS.items():
         if ours in name:
             return f"base_model.model.{name.replace(ours, theirs)}.weight"
@@ -133,7 +141,7 @@ def _as_saved(name: str, tensor: Tensor) -> Tensor:
     return tensor.flatten(0, 1) if name.endswith("lora_A") else tensor.permute(1, 2, 0).flatten(1)
 
 
-def _from_saved(name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
+def from_saved(name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
     if len(shape) < 3 or name.endswith("lora_A"):
         return tensor.view(shape).clone()
     return tensor.view(shape[1], shape[2], shape[0]).permute(2, 0, 1).contiguous()
@@ -142,7 +150,7 @@ def _from_saved(name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
 def saved_reader(folder: Path) -> Callable[[str, torch.Size], Tensor]:
     """Gives a saved adapter's tensors by the names and shapes that they have in the model."""
     saved = load_file(folder / WEIGHTS_FILE)
-    return lambda name, shape: _from_saved(name, saved[_saved_key(name)], shape)
+    return lambda name, shape: from_saved(name, saved[saved_key(name)], shape)
 
 
 def saved_token_ids(folder: Path) -> list[int]:

@@ -4,11 +4,13 @@ import json
 import math
 import pickle
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils.hub import cached_file, cached_files
@@ -16,8 +18,11 @@ from transformers.utils.hub import cached_file, cached_files
 from .. import hub
 from ..errors import UserError, first_line
 
+CPU = torch.device("cpu")
 _SCALE = "_scale_inv"
 _FOR_FP8_ARITHMETIC = ("activation_scale", "input_scale")  # they scale activations, which stay in floating point here
+
+Change = Callable[[str, Tensor], Tensor]  # from a stored name and its tensor, to the tensor that is read in its place
 
 
 class _Stored(NamedTuple):
@@ -29,6 +34,7 @@ class WeightFiles:
     def __init__(self, base_model: str, fp8_block: Sequence[int] | None) -> None:
         self.base_model, self._block = base_model, fp8_block
         self._stored: dict[str, _Stored] = {}
+        self._change: Change | None = None
         self.paths = _fetch(base_model)
         for path in self.paths:
             try:
@@ -44,7 +50,25 @@ class WeightFiles:
             and not (name.endswith(_SCALE) and name.removesuffix(_SCALE) in self._stored)
         }
 
-    def read(self, name: str, device: torch.device) -> Tensor:
+    def changed_by(self, change: Change) -> "WeightFiles":
+        changed = copy(self)
+        changed._change = lambda name, tensor: change(name, self._change(name, tensor) if self._change else tensor)
+        return changed
+
+    def read(self, name: str, device: torch.device = CPU) -> Tensor:
+        tensor = self._in_floating_point(name, device)
+        return self._change(name, tensor) if self._change else tensor
+
+    def fingerprint(self) -> str:
+        """Of the names and values, however they are sharded and in whichever precision they are stored."""
+        digest = xxhash.xxh3_128()
+        for name in sorted(self.shapes()):
+            digest.update(name.encode())
+            for band in self.read(name).flatten().split(2**22):
+                digest.update(band.float().numpy().data)
+        return digest.hexdigest()
+
+    def _in_floating_point(self, name: str, device: torch.device) -> Tensor:
         tensor = self._stored[name].read()
         is_fp8 = tensor.is_floating_point() and tensor.element_size() == 1
         if is_fp8 != (name + _SCALE in self._stored):

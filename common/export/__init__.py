@@ -1,0 +1,113 @@
+"""`export`: writes a result for another runtime, verifies it there, and only then gives it its folder."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ..cloud.hub_client import HubClient
+from ..console import say, warn
+from ..errors import UserError
+from ..run import DELTA, Run
+from ..serving.result import EXPORT_RECORD, LOCAL_PATHS, Result
+from ..storage import damage, seal
+from .card import model_card, public_record
+from .options import Findings, Options
+from .publishing import check_repository, push
+from .staging import staged
+
+FORMAT_VERSION = 1
+
+
+def export(
+    result: Result,
+    options: Options,
+    folder: Path | None = None,
+    overwrite: bool = False,
+    repository: str | None = None,
+    public: bool = False,
+) -> dict[str, Any]:
+    """Returns the export's record, with its `folder`."""
+    if not result.record:
+        raise UserError(f"{result.folder} is a plain model. Export the run or the delta that it came from.")
+    options.check(result)
+    source = result.folder.resolve()
+    folder = folder or source.with_name(f"{source.name}-{options.format}")
+    for kept in (source, Path(result.model_path("base")).resolve()):
+        if folder.resolve().is_relative_to(kept) or kept.is_relative_to(folder.resolve()):
+            raise UserError(
+                f"An export leaves {kept} as it is, so it cannot go to {folder}. Choose another --output-dir."
+            )
+    client = HubClient() if repository else None
+    if client and repository:
+        repository = check_repository(client, repository, public)
+
+    record = _earlier_export(folder, overwrite)
+    if record and (record["options"], record["source"]) == (asdict(options), _source(result)):
+        if problem := damage(folder, record["checksums"]):
+            raise UserError(f"The export in {folder} has changed ({problem}). --overwrite makes it again.")
+        say(f"{folder} already holds this export. Nothing was changed; --overwrite makes it again.")
+    elif record:
+        raise UserError(f"{folder} holds another export. Choose another --output-dir, or replace it with --overwrite.")
+    else:
+        record = _write(result, options, folder)
+    if client and repository:
+        say(f"Uploaded to {push(client, repository, public, folder, [*record['checksums'], EXPORT_RECORD])}")
+    return {"folder": str(folder), **record}
+
+
+def add_delta(run: Run, ratio: float, trust_remote_code: bool) -> None:
+    """What --use-bitdelta does once a run has finished."""
+    folder = run.folder / DELTA
+    if earlier := _earlier_export(folder, overwrite=False):
+        if (own := earlier["options"]["bitdelta_ratio"]) != ratio:
+            warn(f"{folder} has the ratio {own:g}, and stays. For {ratio:g}, use: zen-trainer export --format bitdelta")
+        return
+    result = Result(run.folder, trust_remote_code=trust_remote_code)
+    _write(result, Options("bitdelta", bitdelta_ratio=ratio), folder, knows_its_run=True)
+
+
+def _write(result: Result, options: Options, folder: Path, knows_its_run: bool = False) -> dict[str, Any]:
+    from . import bitdelta, gguf, merged, mlx
+
+    findings = Findings()
+    write = {"merged": merged, "gguf": gguf, "mlx": mlx, "bitdelta": bitdelta}[options.format].write
+    record = {"format_version": FORMAT_VERSION, "options": asdict(options), "source": _source(result)}
+    record["run"] = public_record(result)
+    with staged(folder) as (made, scratch):
+        write(result, options, made, scratch, findings)
+        (made / "README.md").write_text(model_card(result, options, findings), encoding="utf-8")
+        record |= {**asdict(findings), "checksums": seal(made)}
+        (made / EXPORT_RECORD).write_text(json.dumps(record, indent=2) + "\n")
+        if options.format == "bitdelta" and result.knows_its_paths and not knows_its_run:
+            local = {key: result.record.get(key) for key in ("settings", "request", "base_weights")}
+            local["working_folder"] = result.record.get("working_folder", str(Path.cwd()))
+            (made / LOCAL_PATHS).write_text(json.dumps(local, indent=2) + "\n")
+    say(f"The {options.format} export is in {folder}")
+    return record
+
+
+def _source(result: Result) -> Any:
+    return (
+        result.record["checksums"]
+        if result.run
+        else json.loads((result.folder / EXPORT_RECORD).read_bytes())["checksums"]
+    )
+
+
+def _earlier_export(folder: Path, overwrite: bool) -> dict[str, Any] | None:
+    """The one in the folder, unless it is to be replaced. Anything else there is refused."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise UserError(f"{existing} is a file, so {folder} cannot be a folder. Choose another --output-dir.")
+    if existing != folder or not any(folder.iterdir()):
+        return None
+    try:
+        record = json.loads((folder / EXPORT_RECORD).read_bytes())
+        ours = {EXPORT_RECORD, LOCAL_PATHS, *(name.partition("/")[0] for name in record["checksums"])}
+        record["options"], record["source"] = dict(record["options"]), dict(record["source"])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{folder} holds files that are not an export. Choose another --output-dir.") from error
+    if overwrite and (foreign := next((path for path in folder.iterdir() if path.name not in ours), None)):
+        raise UserError(f"--overwrite would remove {foreign}, which the export did not write. Move it first.")
+    return None if overwrite else record

@@ -1,0 +1,164 @@
+"""A full model in floating point, laid out as its base is, written shard by shard."""
+
+import json
+import math
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.utils import cached_file
+
+from .. import hub
+from ..config import Precision
+from ..console import say
+from ..errors import TrainingError, UserError
+from ..hardware import GIB, return_freed_memory, this_machine
+from ..modeling.checkpoint import Checkpoint
+from ..modeling.device import DTYPES
+from ..modeling.generation import answer_logits
+from ..modeling.merging import rounding
+from ..modeling.weight_files import WeightFiles
+from ..serving.result import Result
+from .options import Findings, Options
+from .verification import Mismatch, Reference, prompt_by
+
+_LARGEST_SHARD = 4 * GIB
+_BESIDE_THE_WEIGHTS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json", "LICENSE")
+
+
+def write(result: Result, options: Options, folder: Path, scratch: Path, findings: Findings) -> None:
+    write_model(result, options, folder)
+    reference = Reference(result, options, findings)
+    config = hub.load_config(str(folder), result.settings.trust_remote_code)
+    tokenizer = hub.load_tokenizer(str(folder), config, result.settings.trust_remote_code)
+    reference.check_prompts("transformers", lambda sample: prompt_by(tokenizer, sample))
+    reference.check_stops("transformers", hub.load_stop_ids(str(folder), config).__contains__)
+    if reference.precision is None:
+        check_files(result, options, folder)
+        return reference.say_checked_instead(
+            "transformers", f"its prompts and stops are the run's, and {FILES_CHECKED}"
+        )
+    model = _stock_model(folder, config, DTYPES[reference.precision], result.settings.trust_remote_code)
+    logits = [answer_logits(model, sample.prompt, sample.answer) for sample in reference.samples]
+    return reference.check_logits("transformers", logits, is_exact=precision_of(result, options) == "fp32")
+
+
+def precision_of(result: Result, options: Options) -> Precision:
+    return options.precision or result.settings.precision or "bf16"
+
+
+def write_model(result: Result, options: Options, folder: Path, copies: float = 1) -> None:
+    """`copies` is how many times its size the whole export needs on the disk."""
+    files, dtype = _weights(result, options), DTYPES[precision_of(result, options)]
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in files.shapes().items()}
+    if (needed := copies * sum(sizes.values())) > (free := shutil.disk_usage(folder).free):
+        raise UserError(f"The export needs {needed / GIB:,.1f} GiB of disk, and {free / GIB:,.1f} are free. Make room.")
+    shards = list(_shards(sizes, min(max(path.stat().st_size for path in files.paths), _LARGEST_SHARD)))
+    say(f"Merging {sum(sizes.values()) / GIB:,.2f} GiB in {precision_of(result, options)}, shard by shard.")
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
+        save_file({name: _as_stored(result, files, name, dtype) for name in names}, folder / file, {"format": "pt"})
+        weight_map |= dict.fromkeys(names, file)
+        return_freed_memory()
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    _write_config(result, dtype, folder)
+    save_tokenizer(result, folder)
+
+
+def save_tokenizer(result: Result, folder: Path) -> None:
+    result.labeller.tokenizer.save_pretrained(folder)
+    own = str(result.folder) if (result.folder / "generation_config.json").exists() else result.model_path("tuned")
+    generation = hub.load_generation_config(own, result.config("tuned"))
+    generation.eos_token_id, generation._from_model_config = result.stop_ids, False
+    generation.to_json_file(folder / "generation_config.json")
+
+
+FILES_CHECKED = "the merged tensors fill the config, and each reads back as it was computed"
+
+
+def check_files(result: Result, options: Options, folder: Path) -> None:
+    written, computed = WeightFiles(str(folder), None), _weights(result, options)
+    Checkpoint(written, result.skeleton)
+    for name in computed.shapes():
+        if not written.read(name).equal(_as_stored(result, computed, name, DTYPES[precision_of(result, options)])):
+            raise Mismatch(f"{name} does not read back as it was written")
+
+
+def _weights(result: Result, options: Options) -> WeightFiles:
+    base, settings = result.base_files, result.settings
+    if options.as_trained:
+        base = base.changed_by(
+            rounding(base, result.skeleton, settings.quantization, DTYPES[settings.precision or "bf16"])
+        )
+    return result.tuned_files(base)
+
+
+def _as_stored(result: Result, files: WeightFiles, name: str, dtype: torch.dtype) -> Tensor:
+    tensor = files.read(name)
+    if not tensor.is_floating_point():
+        return tensor
+    stays_wide = any(part in name for part in result.skeleton._keep_in_fp32_modules_strict or ())
+    rounded = tensor.to(torch.float32 if stays_wide else dtype, copy=tensor._is_view()).contiguous()
+    if rounded.numel() and not all(math.isfinite(bound) for bound in rounded.aminmax()):
+        raise TrainingError(f"{name} is not finite in {dtype}. Nothing was written. Try --precision bf16.")
+    return rounded
+
+
+def _shards(sizes: dict[str, int], limit: int) -> Iterator[list[str]]:
+    names, total = list[str](), 0
+    for name, size in sizes.items():
+        if names and total + size > limit:
+            yield names
+            names, total = [], 0
+        names.append(name)
+        total += size
+    yield names
+
+
+def _write_config(result: Result, dtype: torch.dtype, folder: Path) -> None:
+    def in_floating_point(fields: dict[str, Any]) -> dict[str, Any]:
+        kept = {name: value for name, value in fields.items() if name != "quantization_config"}
+        kept |= {
+            name: in_floating_point(value)
+            for name, value in kept.items()
+            if name.endswith("_config") and isinstance(value, dict)
+        }
+        return kept | {name: str(dtype).removeprefix("torch.") for name in ("dtype", "torch_dtype") if name in kept}
+
+    base, fields = result.model_path("base"), hub.read_config(result.model_path("base"))
+    if fields["model_type"] == "kimi_k2":  # under that type, transformers would leave the experts random
+        fields = {name: value for name, value in fields.items() if name != "auto_map"} | {"model_type": "deepseek_v3"}
+    fields.pop("_name_or_path", None)
+    (folder / "config.json").write_text(json.dumps(in_floating_point({"dtype": None} | fields), indent=2) + "\n")
+    own_code = {f"{name.partition('.')[0]}.py" for name in fields.get("auto_map", {}).values() if isinstance(name, str)}
+    for name in (*_BESIDE_THE_WEIGHTS, *own_code):
+        if path := optional_file(base, name):
+            shutil.copyfile(path, folder / Path(name).name)
+
+
+def optional_file(model: str, name: str) -> str | None:
+    ignored = ("missing_entries", "connection_errors", "gated_repo")
+    return cached_file(model, name, **{f"_raise_exceptions_for_{kind}": False for kind in ignored})
+
+
+def _stock_model(folder: Path, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    """By transformers' own loader, from nothing but the folder."""
+    if config.model_type == "qwen3_omni_moe_thinker":
+        kind = transformers.Qwen3OmniMoeThinkerForConditionalGeneration
+    elif type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "vision_config" not in config.sub_configs:
+        kind = transformers.AutoModelForCausalLM
+    else:
+        kind = transformers.AutoModelForImageTextToText
+    options = {"dtype": dtype, "trust_remote_code": trust_remote_code, "output_loading_info": True}
+    model, report = kind.from_pretrained(folder, device_map="auto" if this_machine().gpus else None, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise Mismatch(f"transformers does not find {missing[0]} in it")
+    return model.eval()
