@@ -24,6 +24,7 @@ RECIPE = {
     "lora_dropout": 0.0,  # its masks are slow to draw on a CPU
 }
 _EXAMPLES_SHOWN = 3
+_ANSWER_TOKENS = 40  # the base's long answers would take a CPU minutes
 
 
 def run_demo(settings: Settings) -> None:
@@ -35,7 +36,7 @@ def run_demo(settings: Settings) -> None:
 
     say("\nAsking questions that were not trained on, with the saved adapter off and on.")
     result = Result(settings.output_dir, trust_remote_code=settings.trust_remote_code)
-    evaluation = evaluate(result, Loading(), Questions(), {})
+    evaluation = evaluate(result, Loading(), Questions(max_new_tokens=_ANSWER_TOKENS), {})
     for kind in ("identity", "general"):
         for answer in [answer for answer in evaluation["answers"] if answer["kind"] == kind][:_EXAMPLES_SHOWN]:
             say(f"\n{answer['question']}")

@@ -29,7 +29,7 @@ def run_eval(argv: list[str], description: str | None) -> None:
     add("--data", action="append", help="held-out rows, in place of the run's own; repeatable")
     add("--no-held-out", dest="held_out", action="store_false", help="ask only the bundled questions")
     add("--max-samples", metavar="N", type=positive(int), help="held-out conversations, and tool calls (200)")
-    add("--max-new-tokens", metavar="N", type=positive(int), help="within which an answer must stop (256)")
+    add("--max-new-tokens", metavar="N", type=positive(int), help="within which an answer must stop (128)")
     add("--threshold", metavar="CHECK=X", action="append", help=f"repeatable; the checks are {', '.join(CHECKS)}")
     add("--base", action="store_true", help="judge the run's untuned base instead")
     add("--tasks", metavar="A,B", type=lambda text: text.split(","), help="also run these tasks of lm-eval")

@@ -37,7 +37,7 @@ class Questions:
     held_out: bool = True
     base: bool = False  # judge the base itself
     max_samples: int = 200
-    max_new_tokens: int = 256
+    max_new_tokens: int = 128
     tasks: list[str] = field(default_factory=list)
     task_folder: Path | None = None
     task_limit: int | None = None
@@ -100,6 +100,8 @@ class _Comparison:
         self.notes += [f"Left out {counted(n, 'tool-calling turn')}: {why}." for why, n in (+left_out).items()]
         if not result.is_chat_model:
             self.notes.append("The model has no chat template, so it was asked no questions.")
+        else:
+            self.notes.append(f"An answer stops if it ends within {questions.max_new_tokens:,} tokens.")
         self._base_answers: list[tuple[list[int], list[int], Tensor]] = []
 
     def ask(self, side: Side) -> _Findings:
