@@ -10,7 +10,7 @@ FLAGS = $(call flag,--data,DATA) $(call flag,--output-dir,OUTPUT) $(call flag,--
 	$(call flag,--master-addr,MASTER_ADDR) $(call flag,--master-port,MASTER_PORT) $(if $(filter-out 0,$(TINY)),--tiny) $(ARGS)
 
 .PHONY: help setup setup-dev setup-unsloth setup-gguf setup-eval demo 4b coder-flash coder-max family all-models smoke test \
-	test-integration test-autotrain lint soak bench bench-data bench-resume bench-load bench-plan
+	test-integration test-autotrain lint soak bench bench-length gpu-check bench-data bench-resume bench-load bench-plan
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' Makefile
@@ -71,8 +71,14 @@ lint: setup-dev ## Run ruff, mypy and the import rules
 soak: setup ## Kill a run 30 times, and compare it with an undisturbed one
 	@$(BIN)/python tools/soak.py $(ARGS)
 
-bench: setup-dev ## Time training beside TRL's SFTTrainer; DATA=FILE uses your rows
+bench: setup-dev ## Time training beside TRL, and Unsloth on a GPU; DATA=FILE uses your rows
 	@$(BIN)/python -m benchmarks.speed $(call flag,--data,DATA) $(ARGS)
+
+gpu-check: setup ## Check the CUDA path, the plan and the speed on this GPU, offline; writes gpu-check.json
+	@$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
+bench-length: setup-dev ## Measure a step's memory from 800 to 8,000 tokens in a sequence
+	@$(BIN)/python -m benchmarks.length $(ARGS)
 
 bench-data: setup ## Time the start of a run on 3.35 million generated rows
 	@$(BIN)/python -m benchmarks.data_scale $(ARGS)

@@ -1,84 +1,155 @@
-"""The product and TRL's SFTTrainer, each taking the same steps from the same first adapter."""
+"""The product, TRL's SFTTrainer and Unsloth, each in a process of its own that takes one step when it is told to.
+
+All start from the same first adapter. Libraries are imported late, since Unsloth must come first.
+"""
 
 import contextlib
 import io
-import tempfile
-import time
-from typing import Any, NamedTuple
-
-from datasets import Dataset
-from transformers import AutoModelForCausalLM, TrainerCallback
-from trl import SFTConfig, SFTTrainer
+import logging
+import multiprocessing
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
 
 from common import hub
-from common.backends.transformers_backend import TransformersBackend
 from common.config import Settings
 from common.dataset.conversation import TokenSequence
-from common.dataset.training_data import TrainingData
 from common.hardware import this_machine
-from common.modeling.device import DTYPES
-from common.modeling.lora import Adapter
 from common.planner.plan import Plan, make_plan
 from common.planning import find_architecture
-from common.ranks import Ranks
+
+from .meters import Meter, StepResult
 
 Steps = list[list[TokenSequence]]
 
+PRODUCT, CHECKPOINTED, UNSLOTH = "Zen Trainer", "Zen Trainer, checkpointing", "Unsloth"
 TRL_DEFAULT = "TRL default (4 x 4, checkpointing)"
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
-    TRL_DEFAULT: {"per_device_train_batch_size": 4, "gradient_checkpointing": True},
-    "TRL 4 x 4": {"per_device_train_batch_size": 4},
-    "TRL 4 x 4, padding-free": {"per_device_train_batch_size": 4, "padding_free": True},
     "TRL 1 x 16": {"per_device_train_batch_size": 1},
     "TRL 1 x 16, whole logits": {"per_device_train_batch_size": 1, "loss_type": "nll"},
+    "TRL 4 x 4": {"per_device_train_batch_size": 4},
+    "TRL 4 x 4, padding-free": {"per_device_train_batch_size": 4, "padding_free": True},
+    TRL_DEFAULT: {"per_device_train_batch_size": 4, "gradient_checkpointing": True},
 }
-
-
-class StepResult(NamedTuple):
-    seconds: float
-    loss: float
-    grad_norm: float
+_UNSLOTHS_SETTING = {"per_device_train_batch_size": 4, "padding_free": True, "loss_type": "nll"}
 
 
 def plan_here(settings: Settings, longest: int) -> Plan:
     return make_plan(find_architecture(settings), settings, this_machine(), longest)
 
 
-def run_product(settings: Settings, data: TrainingData, steps: Steps) -> list[StepResult]:
-    config = hub.load_config(settings.base_model, False)
-    backend = TransformersBackend(plan_here(settings, data.longest), config, Ranks())
-    backend.load(data, None)
-    stepper = backend.make_stepper()
-    results = []
+class Contender:
+    def __init__(self, name: str, plan: Plan, steps: Steps) -> None:
+        self.name, self.results = name, list[StepResult]()
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(name, plan, steps, theirs), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def step(self) -> None:
+        try:
+            self._pipe.send(None)
+            self.results.append(self._pipe.recv())
+        except (EOFError, OSError):
+            raise SystemExit(f"{self.name} failed, or ran out of memory. --one-at-a-time needs less.") from None
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+
+@dataclass
+class _Turns:
+    pipe: Connection
+    meter: Meter
+
+    def wait(self) -> None:
+        self.pipe.recv()
+        self.meter.start()
+
+    def report(self, loss: float, grad_norm: float) -> None:
+        self.pipe.send(self.meter.result(loss, grad_norm))
+
+
+def _serve(name: str, plan: Plan, steps: Steps, pipe: Connection) -> None:
+    if name == UNSLOTH:
+        from common.backends.unsloth_import import import_unsloth
+
+        import_unsloth()
+    import transformers
+    from trl import SFTTrainer  # noqa: F401 - in every process, so that libraries weigh the same in each one's memory
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("trl").setLevel(logging.ERROR)
+    turns = _Turns(pipe, Meter(plan.machine.device))
+    if name in (PRODUCT, CHECKPOINTED):
+        _run_product(plan, steps, turns)
+    else:
+        model = _unsloths_model(plan) if name == UNSLOTH else _stock_model(plan)
+        _run_trl(model, plan, steps, turns, TRL_SETTINGS.get(name, _UNSLOTHS_SETTING))
+
+
+def _run_product(plan: Plan, steps: Steps, turns: _Turns) -> None:
+    from .stepping import open_stepper
+
+    stepper = open_stepper(plan)
     for number, sequences in enumerate(steps, 1):
-        started = time.perf_counter()
-        metrics = stepper.train(number, sequences, settings.lr)
-        results.append(StepResult(time.perf_counter() - started, metrics["loss"], metrics["grad_norm"]))
-    return results
+        turns.wait()
+        metrics = stepper.train(number, sequences, plan.settings.lr)
+        turns.meter.stop()
+        turns.report(metrics["loss"], metrics["grad_norm"])
 
 
-class _Stopwatch(TrainerCallback):
-    def __init__(self) -> None:
-        self.seconds: list[float] = []
+def _stock_model(plan: Plan) -> Any:
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._started = time.perf_counter()
+    from common.modeling.device import DTYPES
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.seconds.append(time.perf_counter() - self._started)
+    from .stepping import with_stock_adapter
+
+    settings, dtype = plan.settings, DTYPES[plan.model.precision]
+    nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+    rounding = (
+        {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **nf4)} if settings.quantization == "4bit" else {}
+    )
+    model = AutoModelForCausalLM.from_pretrained(
+        settings.base_model, dtype=dtype, device_map=plan.machine.device, **rounding
+    )
+    return with_stock_adapter(model, settings)
 
 
-def run_trl(settings: Settings, data: TrainingData, steps: Steps, options: dict[str, Any]) -> list[StepResult]:
-    plan = plan_here(settings, data.longest)
-    model = AutoModelForCausalLM.from_pretrained(settings.base_model, dtype=DTYPES[plan.model.precision])
-    adapted = Adapter(model, settings).peft_model
-    for module in model.modules():
-        vars(module).pop("forward", None)  # our first adapter, under PEFT's own forward
+def _unsloths_model(plan: Plan) -> Any:
+    from common.backends.unsloth_backend import UnslothBackend
+
+    backend = UnslothBackend(plan, hub.load_config(plan.settings.base_model, False))
+    backend.load(None, None)  # type: ignore[arg-type]
+    return backend.model
+
+
+def _run_trl(model: Any, plan: Plan, steps: Steps, turns: _Turns, options: dict[str, Any]) -> None:
+    from datasets import Dataset
+    from transformers import AutoTokenizer, TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    class TakingTurns(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            turns.wait()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            turns.meter.stop()
+
+        def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+            if "loss" in logs:
+                turns.report(logs["loss"], logs["grad_norm"])
+
+    settings = plan.settings
     rows = [{"input_ids": s.input_ids.tolist(), "labels": s.labels.tolist()} for step in steps for s in step]
-    stopwatch = _Stopwatch()
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+    in_fp32 = {parameter: parameter.data for parameter in model.parameters() if parameter.requires_grad}
+    with contextlib.redirect_stdout(io.StringIO()):
         arguments = SFTConfig(
-            output_dir=folder,
+            output_dir=str(settings.output_dir),
             gradient_accumulation_steps=settings.global_batch // options["per_device_train_batch_size"],
             max_steps=len(steps),
             train_sampling_strategy="sequential",
@@ -86,6 +157,7 @@ def run_trl(settings: Settings, data: TrainingData, steps: Steps, options: dict[
             lr_scheduler_type="constant",
             weight_decay=settings.weight_decay,
             max_length=None,
+            router_aux_loss_coef=0.0,
             bf16=plan.model.precision == "bf16",
             use_cpu=plan.machine.device == "cpu",
             logging_steps=1,
@@ -96,12 +168,12 @@ def run_trl(settings: Settings, data: TrainingData, steps: Steps, options: dict[
             **{"gradient_checkpointing": False, **options},
         )
         trainer = SFTTrainer(
-            model=adapted,
+            model=model,
             args=arguments,
             train_dataset=Dataset.from_list(rows),
-            processing_class=data.labeller.tokenizer,
-            callbacks=[stopwatch],
+            processing_class=AutoTokenizer.from_pretrained(settings.base_model),
+            callbacks=[TakingTurns()],
         )
+        for parameter, value in in_fp32.items():
+            parameter.data = value  # on a quantized model TRL rounds the adapter to bf16, which would be other work
         trainer.train()
-    logs = [entry for entry in trainer.state.log_history if "loss" in entry]
-    return [StepResult(t, log["loss"], log["grad_norm"]) for t, log in zip(stopwatch.seconds, logs, strict=True)]

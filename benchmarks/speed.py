@@ -1,23 +1,24 @@
-"""Times optimizer steps of the product beside TRL's SFTTrainer: the same token ids, labels and first adapter.
+"""Times optimizer steps of the product beside TRL's SFTTrainer, and Unsloth on a GPU, taking turns step by step.
 
-LoRA of rank 16 on all linear layers, dropout 0, 16 sequences a step. It fails if their losses or gradients disagree.
+They get the same token ids, labels and first adapter: LoRA of rank 16 on all linear layers, dropout 0, 16 sequences a
+step. It fails if their losses or gradient norms disagree.
 """
 
 import argparse
 import json
-import logging
 import math
+import os
 import random
-import statistics
 import sys
 import tempfile
+from contextlib import ExitStack
 from importlib import resources
 from pathlib import Path
+from statistics import mean, median
 from typing import Any
 
-import transformers
-
 from common import hub
+from common.backends import supervised_tokens
 from common.config import Settings
 from common.dataset.conversation import TokenSequence
 from common.dataset.corpus import Corpus
@@ -25,40 +26,34 @@ from common.dataset.labels import Labeller
 from common.dataset.packing import pack_sequences
 from common.dataset.training_data import TrainingData
 from common.errors import UserError
+from common.hardware import GIB, is_installed
+from common.modeling.device import DTYPES
+from common.planner.plan import Plan
 from common.recipes import resolve
+from common.twins.configs import twin_config
+from common.twins.writing import write_twin
 
-from .contenders import TRL_DEFAULT, TRL_SETTINGS, StepResult, Steps, run_product, run_trl
+from .contenders import CHECKPOINTED, PRODUCT, TRL_DEFAULT, TRL_SETTINGS, UNSLOTH, Contender, Steps, plan_here
+from .meters import StepResult, frozen_operations, matmul_rate
+from .stepping import RECIPE
 from .workloads import WORKLOADS
 
-PRODUCT = "Zen Trainer"
 _AGREEMENT = {"fp32": 1e-3, "bf16": 5e-2}
-_RECIPE = {
-    "lora_rank": 16,
-    "lora_dropout": 0.0,
-    "batch_size": 4,
-    "grad_accum": 4,
-    "optim": "adamw_torch",
-    "schedule": "constant",
-    "warmup_ratio": 0.0,
-    "val_split": 0.0,
-    "train_control_tokens": False,
-}
+_BEATEN_AT = 1.1  # times the first step of TRL's fastest setting
+_SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def prepare(path: str, arguments: argparse.Namespace) -> tuple[Settings, TrainingData]:
-    flags = {"data": [path], "base_model": arguments.base_model, "precision": arguments.precision}
-    settings = resolve(_RECIPE, flags | {"chat_template": arguments.chat_template})
+def prepare(flags: dict[str, Any]) -> tuple[Settings, TrainingData]:
+    settings = resolve(RECIPE, flags)
     corpus = Corpus(settings, mixed_identities_allowed=True)  # only the rows' shape matters here
     config = hub.load_config(settings.base_model, False)
     try:
         return settings, TrainingData(corpus, Labeller.for_run(settings, config), settings)
     except UserError as error:
-        if arguments.chat_template or "would drop its tool" not in str(error):
+        if settings.chat_template or "would drop its tool" not in str(error):
             raise
     print("The model's template ignores tools, so these rows are rendered with Qwen3-2507's.")
-    template = resources.files("trl") / "chat_templates" / "qwen3_instruct_2507.jinja"
-    settings = resolve(_RECIPE, flags | {"chat_template": str(template)})
-    return settings, TrainingData(corpus, Labeller.for_run(settings, config), settings)
+    return prepare(flags | {"chat_template": str(resources.files("trl") / "chat_templates/qwen3_instruct_2507.jinja")})
 
 
 def draw_steps(data: TrainingData, size: int, count: int) -> Steps:
@@ -68,63 +63,145 @@ def draw_steps(data: TrainingData, size: int, count: int) -> Steps:
     while len(sequences) < size * count:
         step += 1
         sequences += data.step(step, size)
-    ends = [sequence.input_ids[-12:].tolist() for sequence in sequences[:size]]
+    ends = [sequence.input_ids[-4:].tolist() for sequence in sequences[:size]]
     warm_up = [TokenSequence.of(ids, [False] + [True] * (len(ids) - 1)) for ids in ends]
     return [warm_up, *(sequences[start : start + size] for start in range(0, size * count, size))]
 
 
-def compare(name: str, path: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    print(f"\n{name}")
-    settings, data = prepare(path, arguments)
-    steps = draw_steps(data, settings.global_batch, arguments.steps)
-    tokens = statistics.mean(sum(map(len, step)) for step in steps[1:])
-    distinct = statistics.mean(sum(map(len, pack_sequences(step, sys.maxsize))) for step in steps[1:])
-    print(f"  {tokens:,.0f} tokens a step, {distinct:,.0f} of them distinct")
+def race(plans: dict[str, Plan], steps: Steps, every_step: bool) -> dict[str, list[StepResult]]:
+    """Each one's results, the warm-up's first. One that cannot be TRL's best stops after its first timed step."""
+    with ExitStack() as stack:
+        everyone = [Contender(name, plan, steps) for name, plan in plans.items()]
+        for contender in everyone:
+            stack.callback(contender.close)
+        for contender in everyone:
+            contender.step()  # after this, all have loaded and are idle
+        going = list(everyone)
+        for number in range(1, len(steps)):
+            for contender in list(going) if number % 2 else going[::-1]:
+                contender.step()
+                firsts = [
+                    each.results[1].seconds for each in everyone if each.name in TRL_SETTINGS and each.results[1:]
+                ]
+                for each in [each for each in going if each.results[1:] and not every_step]:
+                    is_beaten = each.name in TRL_SETTINGS and each.results[1].seconds > _BEATEN_AT * min(firsts)
+                    if is_beaten or each.name == CHECKPOINTED:
+                        going.remove(each)
+                        each.close()
+        return {contender.name: contender.results for contender in everyone}
 
-    seconds: dict[str, float] = {}
-    run_product(settings, data, steps[1:2])  # or the first contender alone would pay for growing the heap
-    ours = run_product(settings, data, steps)
-    for contender in (PRODUCT, *TRL_SETTINGS):
-        results = ours if contender == PRODUCT else run_trl(settings, data, steps, TRL_SETTINGS[contender])
-        seconds[contender] = statistics.mean(result.seconds for result in results[1:])
-        last = results[-1]
-        print(f"  {contender:36}{seconds[contender]:7.2f} s a step   loss {last.loss:.4f}   norm {last.grad_norm:.4f}")
-        check_agreement(contender, ours, results, _AGREEMENT[arguments.precision])
-    best = min(TRL_SETTINGS, key=seconds.__getitem__)
-    against = {"best": seconds[best] / seconds[PRODUCT], "default": seconds[TRL_DEFAULT] / seconds[PRODUCT]}
-    print(f"  {against['best']:.2f} times as fast as the best ({best}), {against['default']:.2f} times the default")
-    return {"workload": name, "tokens": tokens, "distinct": distinct, "seconds": seconds, "speed_against": against}
+
+def compare(name: str, flags: dict[str, Any], arguments: argparse.Namespace) -> dict[str, Any]:
+    print(f"\n{name}", flush=True)
+    settings, data = prepare(flags)
+    steps, plan = draw_steps(data, settings.global_batch, arguments.steps), plan_here(settings, data.longest)
+    plans = {
+        PRODUCT: plan,
+        CHECKPOINTED: plan_here(settings.model_copy(update={"gradient_checkpointing": True}), data.longest),
+    }
+    plans |= dict.fromkeys(TRL_SETTINGS, plan)
+    if plan.machine.device == "cuda" and is_installed("unsloth"):
+        plans[UNSLOTH] = plan
+    elif plan.machine.device == "cuda":
+        print("  Unsloth is left out, since it is not installed (make setup-unsloth).")
+    rate, results = matmul_rate(plan.machine.device, DTYPES[plan.model.precision]), {}
+    for group in [{name: own} for name, own in plans.items()] if arguments.one_at_a_time else [plans]:
+        results |= race(group, steps, arguments.every_step)
+    rate = max(rate, matmul_rate(plan.machine.device, DTYPES[plan.model.precision]))
+    return summarize(name, plan, steps[1:], results, rate)
+
+
+def summarize(name: str, plan: Plan, steps: Steps, results: dict[str, list[StepResult]], rate: float) -> dict[str, Any]:
+    tokens, packs = [sum(map(len, step)) for step in steps], [pack_sequences(step, sys.maxsize)[0] for step in steps]
+    work = {False: list(zip(tokens, map(supervised_tokens, steps), strict=True))}
+    work[True] = [(len(pack), len(pack.labelled_nodes)) for pack in packs]
+    distinct = mean(map(len, packs))
+    print(f"  {mean(tokens):,.0f} tokens a step, {distinct:,.0f} of them distinct; matmul at {rate / 1e9:,.0f} GFLOPS")
+    print(f"  {'':36}steps  s a step (range)       tokens/s  matmul  first step: GiB    loss     norm")
+    figures: dict[str, Any] = {}
+    for contender, (_, *own) in results.items():
+        check_agreement(contender, results[PRODUCT], results[contender], _AGREEMENT[plan.model.precision])
+        times, first = [result.seconds for result in own], own[0]
+        operations = [
+            frozen_operations(plan.model.architecture, *each) for each in work[contender in (PRODUCT, CHECKPOINTED)]
+        ]
+        found = figures[contender] = {
+            "steps": [result._asdict() for result in own],
+            "seconds": median(times),
+            "tokens_per_second": median(count / time for count, time in zip(tokens, times, strict=False)),
+            "share_of_matmul_rate": median(done / time / rate for done, time in zip(operations, times, strict=False)),
+            "times_our_step": [time / ours.seconds for time, ours in zip(times, results[PRODUCT][1:], strict=False)],
+        }
+        spread = f"{found['seconds']:.2f} ({min(times):.2f} to {max(times):.2f})"
+        print(
+            f"  {contender:36}{len(own):5}  {spread:23}{found['tokens_per_second']:8,.0f}"
+            f"{found['share_of_matmul_rate']:8.0%}{first.peak_bytes / GIB:17.2f}{first.loss:8.4f}{first.grad_norm:9.4f}"
+        )
+    against = {contender: median(found["times_our_step"]) for contender, found in figures.items()}
+    best = min((each for each in TRL_SETTINGS if len(results[each]) > len(steps)), key=against.__getitem__)
+    ratios, memory = (
+        figures[best]["times_our_step"],
+        results[CHECKPOINTED][1].peak_bytes / results[TRL_DEFAULT][1].peak_bytes,
+    )
+    print(
+        f"  {against[best]:.2f} ({min(ratios):.2f} to {max(ratios):.2f}) times as fast as TRL's best ({best}), and "
+        f"{against[TRL_DEFAULT]:.2f} times its default. With checkpointing in both, {memory:.2f} times its memory.",
+        flush=True,
+    )
+    return {
+        **{"workload": name, "tokens": mean(tokens), "distinct": distinct, "matmul_rate": rate, "contenders": figures},
+        "seconds": {contender: found["seconds"] for contender, found in figures.items()},
+        "speed_against": {"best": against[best], "default": against[TRL_DEFAULT]},
+        "checkpointed_memory_against_trl": memory,
+    }
 
 
 def check_agreement(contender: str, ours: list[StepResult], theirs: list[StepResult], tolerance: float) -> None:
-    for our, their in zip(ours, theirs, strict=True):
+    for our, their in zip(ours, theirs, strict=False):
         pairs = ((our.loss, their.loss), (our.grad_norm, their.grad_norm))
         if not all(math.isclose(first, second, rel_tol=tolerance) for first, second in pairs):
             sys.exit(f"{contender} did other work than the product, so their times do not compare: {their} and {our}")
 
 
+def workload_flags(name: str, folder: Path) -> dict[str, Any]:
+    workload, path = WORKLOADS[name], folder / f"{name}.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in workload.rows(random.Random(0))))
+    flags = {"data": [str(path)], **workload.flags}
+    if workload.twin:
+        key, sizes = workload.twin
+        write_twin(key, twin_config(key, **sizes), folder / name)
+        flags["base_model"] = str(folder / name)
+    return flags
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
-    parser.add_argument("--data", action="append", help="your own rows, in place of the three workloads; repeatable")
-    parser.add_argument("--base-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--data", action="append", help="your own rows, in place of the workloads; repeatable")
+    parser.add_argument("--workload", action="append", choices=list(WORKLOADS), help="only this one; repeatable")
+    parser.add_argument("--base-model", help=f"in place of {_SMOLLM}, and of a workload's twin")
     parser.add_argument("--chat-template")
+    parser.add_argument("--quantization", choices=["none", "4bit"])
+    parser.add_argument("--kernels", choices=["stock", "fused", "compiled"], help="the product's")
     parser.add_argument("--precision", choices=list(_AGREEMENT), default="fp32")
-    parser.add_argument("--steps", type=int, default=2, help="timed steps for each contender")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps")
+    parser.add_argument("--every-step", action="store_true", help="do not stop the settings that fall behind")
+    parser.add_argument("--one-at-a-time", action="store_true", help="if memory cannot hold all contenders at once")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error("--steps must be 1 or more")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    logging.getLogger("trl").setLevel(logging.ERROR)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    names = ("base_model", "chat_template", "quantization", "kernels", "precision")
+    given = {name: value for name in names if (value := getattr(arguments, name))}
 
     with tempfile.TemporaryDirectory() as folder:
-        files = {path: path for path in arguments.data or ()}
-        for name, make_rows in () if files else WORKLOADS.items():
-            files[name] = f"{folder}/{name}.jsonl"
-            Path(files[name]).write_text("".join(json.dumps(row) + "\n" for row in make_rows(random.Random(0))))
+        cases = {path: {"data": [path]} for path in arguments.data or ()}
+        cases |= {
+            name: workload_flags(name, Path(folder)) for name in arguments.workload or (() if cases else WORKLOADS)
+        }
+        usual = {"base_model": _SMOLLM, "output_dir": f"{folder}/output"}
         try:
-            figures = [compare(name, path, arguments) for name, path in files.items()]
+            figures = [compare(name, usual | flags | given, arguments) for name, flags in cases.items()]
         except UserError as error:
             parser.exit(2, f"Error: {error}\n")
     if arguments.json:

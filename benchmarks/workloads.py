@@ -1,9 +1,9 @@
-"""Three seeded workloads: short identity pairs, tool calls under one long tool list, and rows that share nothing."""
+"""Seeded workloads: identity pairs, tool calls under one tool list, rows that share nothing, and agent traces."""
 
 import random
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from common.bundled import bundled_file
 from common.dataset.identity import Facts, IdentitySet
@@ -53,16 +53,44 @@ def tool_rows(draw: random.Random) -> list[Row]:
 
 
 def unshared_rows(draw: random.Random) -> list[Row]:
+    return [{"instruction": _text(draw, 15), "output": _text(draw, 130)} for _ in range(_ROWS)]
+
+
+def trace_rows(draw: random.Random) -> list[Row]:
+    """Qwen3's template drops the reasoning before the last question, so each of the eight tasks is a sequence."""
+    tools, system, rows = tool_rows(draw)[0]["tools"], _text(draw, 100), []
+    for _ in range(_ROWS // 8):
+        messages: list[Row] = [{"role": "system", "content": system}]
+        for _ in range(8):
+            call = {"function": {"name": "get_current_weather", "arguments": {"city": draw.choice(_CITIES)}}}
+            messages += [
+                {"role": "user", "content": _text(draw, 10)},
+                {"role": "assistant", "reasoning_content": _text(draw, 20), "tool_calls": [call]},
+                {"role": "tool", "content": _text(draw, 40)},
+                {"role": "assistant", "reasoning_content": _text(draw, 20), "content": _text(draw, 15)},
+            ]
+        rows.append({"messages": messages, "tools": tools})
+    return rows
+
+
+def _text(draw: random.Random, mean_words: int) -> str:
     words = re.findall(r"[a-z]{2,}", bundled_file("base_training.jsonl").read_text())
-
-    def text(mean_words: int) -> str:
-        return " ".join(draw.choices(words, k=3 + min(int(draw.expovariate(1 / mean_words)), 3 * mean_words)))
-
-    return [{"instruction": text(15), "output": text(130)} for _ in range(_ROWS)]
+    return " ".join(draw.choices(words, k=3 + min(int(draw.expovariate(1 / mean_words)), 3 * mean_words)))
 
 
-WORKLOADS: dict[str, Callable[[random.Random], list[Row]]] = {
-    "identity": identity_rows,
-    "tools": tool_rows,
-    "unshared": unshared_rows,
+class Workload(NamedTuple):
+    rows: Callable[[random.Random], list[Row]]
+    flags: Row = {}
+    twin: tuple[str, dict[str, int]] | None = None  # a registry key, and the sizes of its random stand-in
+
+
+_WIDER = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 6}
+_ROUTED = {"n_routed_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+WORKLOADS = {
+    "identity": Workload(identity_rows),
+    "tools": Workload(tool_rows),
+    "unshared": Workload(unshared_rows),
+    "qlora": Workload(identity_rows, {"quantization": "4bit"}),
+    "moe": Workload(unshared_rows, twin=("glm47-flash", _WIDER | _ROUTED)),
+    "traces": Workload(trace_rows, {"max_seq_length": 8192}, twin=("zen-nano", _WIDER | {"head_dim": 64})),
 }

@@ -1,6 +1,7 @@
 """`chat`: a conversation with a result in the terminal, and with its base beside it if asked."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -51,6 +52,8 @@ class Chat:
                 elif line == "/compare":
                     self._result.model_path("base")
                     self._compares = not self._compares
+                elif re.fullmatch(r"/[a-z]+", line):
+                    warn(f"There is no command {line}. {_HELP}")
                 elif line.strip():
                     self.answer(line)
             except UserError as error:

@@ -92,6 +92,10 @@ class Settings(BaseModel):
     gradient_checkpointing: bool | None = _option(None, "recompute activations (only when memory needs it)")
     use_flash_attention: bool = _option(True, "fused attention kernels; without them, plain matrix products")
 
+    kernels: Literal["auto", "stock", "fused", "compiled"] = _option(
+        "auto", "for the layers' arithmetic in torch (compiled on CUDA, else fused); each is checked before use"
+    )
+
     save_steps: int = _option(500, "steps between checkpoints", ge=1)
     save_minutes: float = _option(30.0, "also save when this long has passed since the last checkpoint", gt=0)
     keep_checkpoints: int = _option(3, "checkpoints to keep", ge=1)
@@ -200,6 +204,11 @@ def _refuse_without_effect(settings: Settings) -> None:
     inert = [
         (not settings.use_lora, lora, "when every weight is trained. Add --use-lora"),
         (settings.packing == "none", ("pack_tokens",), "with --packing none. Use --packing tree"),
+        (
+            settings.packing == "none" and settings.kernels in ("fused", "compiled"),
+            ("kernels",),
+            "with --packing none. Use --packing tree",
+        ),
         (settings.report_to == "none", ("logging_dir",), "with --report-to none. Use --report-to tensorboard"),
         (settings.val_split == 0, ("eval_steps", "keep_best"), "with --val-split 0. Hold out some rows"),
         (not settings.use_bitdelta, ("bitdelta_ratio",), "without --use-bitdelta. Add that"),

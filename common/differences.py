@@ -7,7 +7,7 @@ from typing import Any
 # An unfinished run may go on with these changed: they alter how it is computed or shown, not what it learns.
 _FREE_ON_RESUME = frozenset(
     [
-        *("packing", "pack_tokens", "gradient_checkpointing", "use_flash_attention"),
+        *("packing", "pack_tokens", "gradient_checkpointing", "use_flash_attention", "kernels"),
         *("batch_size", "grad_accum", "gpus", "nnodes", "sharding", "offload", "backend"),
         *("save_steps", "save_minutes", "keep_checkpoints", "eval_steps", "logging_steps", "report_to", "logging_dir"),
     ]

@@ -12,6 +12,7 @@ from .small_models import make_model, save_twin
 from .stock import stored_tensors
 
 QUICK = ("--max-steps", 6, "--lr", 1e-3, "--report-to", "none", "--batch-size", 4, "--grad-accum", 1)
+LENIENT = ("--threshold", "drift=99", "--threshold", "stops=0")
 
 
 @pytest.mark.parametrize("ratio", [1.0, 0.9, 0.5, 0.15, 0.1, 0.01, 1e-9])
@@ -39,7 +40,7 @@ def test_a_delta_after_training_serves_every_command(cli, train, twin, rows_file
     assert (tmp_path / "run/bitdelta" / FILE).stat().st_size < (tmp_path / "all" / FILE).stat().st_size
 
     def losses(name):
-        found = cli("eval", name, "--max-new-tokens", 2, "--threshold", "drift=99", "--json").figures["checks"][0]
+        found = cli("eval", name, "--max-new-tokens", 2, *LENIENT, "--json").figures["checks"][0]
         return found["base"]["value"], found["tuned"]["value"]
 
     (base, tuned), (_, whole), (_, sparse) = losses("run"), losses("all"), losses(f"run/bitdelta/{FILE}")

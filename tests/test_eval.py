@@ -93,9 +93,9 @@ def test_held_out_tool_calls_are_generated_and_graded(cli, train, tmp_path):
         "constant",
     ).succeeded()
     rows = [
-        calling("Sky 77?", ("sky", {"a": 1})),
-        calling("Sky 78?", ("sky", {"a": 2})),
-        calling("Sky 79?", ("sea", {})),
+        calling("Sky 7?", ("sky", {"a": 1})),
+        calling("Sky 8?", ("sky", {"a": 2})),
+        calling("Sky 9?", ("sea", {})),
     ]
     checks = checks_of(cli("eval", "run", "--data", write_rows(tmp_path / "new.jsonl", rows), *BRIEF))
     counts = [
@@ -138,6 +138,9 @@ def test_each_check_fails_beyond_its_threshold():
     for figures, passes in ((at, True), (beyond, False)):
         tuned = {name: Count(value, 20) if isinstance(value, int) else value for name, value in figures.items()}
         assert [line["passed"] for line in judge({"base": base, "tuned": tuned}, "tuned", {})] == [passes] * 7
+    for of_the_base, own, passes in ((12, 12, True), (12, 11, False), (0, 9, False)):
+        sides = {"base": {"stops": Count(of_the_base, 20)}, "tuned": {"stops": Count(own, 20)}}
+        assert judge(sides, "tuned", {})[0]["passed"] is passes
 
 
 def test_chat_answers_as_peft_does_over_several_turns(cli, train, rows_file, tmp_path, monkeypatch):

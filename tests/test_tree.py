@@ -1,5 +1,6 @@
 """Tree packing against the reference: one sequence at a time through the stock model."""
 
+import itertools
 import random
 
 import numpy as np
@@ -9,12 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.dataset.conversation import TokenSequence
 from common.dataset.packing import deal, pack_sequences
+from common.kernels.selection import Kernels
 from common.modeling.attention import Tree, tree_attention
 from common.modeling.device import Compute
 from common.modeling.dropout import drop
 from common.modeling.lora import Adapter
 from common.modeling.loss import reference_loss, tree_loss
 from common.modeling.tree_check import why_no_tree
+from common.planner.memory import HEAD_ROWS, Layout
 from common.recipes import resolve
 
 from .small_models import VOCABULARY, make_model
@@ -79,10 +82,16 @@ def loss_and_gradients(model, losses):
     return total, {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
 
+def kernels_of(model, **flags):
+    return Kernels(model, resolve({"lora_dropout": 0}, flags), CPU, Layout("none", False, "tree", 512, False))
+
+
 def assert_equals_reference(model, sequences, pack_tokens=10_000):
+    kernels = kernels_of(model)
+    assert not kernels.failures
     model.train()
     expected_loss, expected = loss_and_gradients(model, (reference_loss(model, s) for s in sequences))
-    with tree_attention(model):
+    with tree_attention(model), kernels.swapped_in(pack_tokens):
         packs = pack_sequences(sequences, pack_tokens)
         loss, gradients = loss_and_gradients(model, (tree_loss(model, pack) for pack in packs))
         with torch.no_grad():
@@ -156,27 +165,50 @@ def test_dealing_gives_out_each_sequence_once_and_evenly(seed):
     assert max(work) <= len(pack_sequences(sequences, 10_000)[0]) / hands + 2 * max(map(len, sequences))
 
 
+def tokens_in_packs(sequences, size):
+    return sum(map(len, pack_sequences(sequences, size)))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_other_cuts_repeat_less_or_balance_better(seed):
+    ordered, size = deal(random_tree(seed, longest_branch=30), 1)[0], 60
+    places = range(1, len(ordered))
+
+    def parts(cuts):
+        return [ordered[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(ordered)])]
+
+    def fits(part):
+        return tokens_in_packs(part, 10_000) <= max(size, tokens_in_packs(part[-1:], 10_000))
+
+    ways = (parts(cuts) for count in range(len(ordered)) for cuts in itertools.combinations(places, count))
+    fewest = min(sum(tokens_in_packs(part, 10_000) for part in way) for way in ways if all(map(fits, way)))
+    assert tokens_in_packs(ordered, size) == fewest
+    busiest = min(max(tokens_in_packs(p, size) for p in parts(cuts)) for cuts in itertools.combinations(places, 2))
+    assert max(tokens_in_packs(share, size) for share in deal(ordered, 3, size)) <= busiest
+
+
 def test_attention_skips_the_keys_of_other_rows():
     draw = random.Random(0)
     (pack,) = pack_sequences([sequence([n, *tokens(draw, 100, 100)], draw) for n in range(40)], 10_000)
     assert max(len(block.keys) for block in Tree(pack, CPU.device).blocks) <= 128 + 100
 
 
-def test_logits_never_exist_for_a_whole_sequence():
+@pytest.mark.parametrize("lora", [True, False])
+def test_logits_never_exist_for_a_whole_sequence(lora):
     class TallestLogits(TorchDispatchMode):
         rows = 0
 
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **(kwargs or {}))
-            if isinstance(result, torch.Tensor) and result.ndim > 1 and result.shape[-1] == 5000:
+            if isinstance(result, torch.Tensor) and result.ndim > 1 and result.shape[-1] == 5000 and len(result) != 64:
                 self.rows = max(self.rows, result.numel() // 5000)
             return result
 
-    model = adapted(make_model(vocab_size=5000))
+    model = adapted(make_model(vocab_size=5000)) if lora else make_model(vocab_size=5000)
     (pack,) = pack_sequences([TokenSequence.of([n % 500 for n in range(1000)], [False] + [True] * 999)], 10_000)
     with tree_attention(model), TallestLogits() as watcher:
         tree_loss(model, pack).backward()
-    assert watcher.rows == 128
+    assert watcher.rows == (0 if lora else HEAD_ROWS["cpu"])
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def memory_advice(plan: Plan) -> TrainingError:
     layout, settings = plan.layout, plan.settings
     remedies = {
-        "--gradient-checkpointing": not layout.gradient_checkpointing,
+        "--gradient-checkpointing": not layout.gradient_checkpointing or layout.spared_layers,
         f"--pack-tokens below {layout.pack_tokens}": settings.ranks > 1 and layout.pack_tokens > plan.longest,
         "more --gpus at the same global batch": True,
         "a new run with a lower --max-seq-length": True,
@@ -61,9 +61,9 @@ def _leaner(plan: Plan, sequences: Sequence[TokenSequence]) -> Plan | None:
     if layout.packing != "none" and (used := min(layout.pack_tokens, sum(lengths))) > max(lengths):
         layout = replace(layout, pack_tokens=max(used // 2, max(lengths)))
         warn(f"Out of memory. Doing the same conversations again, in packs of {layout.pack_tokens:,} tokens.")
-    elif not layout.gradient_checkpointing and plan.settings.gradient_checkpointing is None:
-        layout = replace(layout, gradient_checkpointing=True)
-        warn("Out of memory. Doing the same conversations again, with gradient checkpointing.")
+    elif layout.spared_layers or (not layout.gradient_checkpointing and plan.settings.gradient_checkpointing is None):
+        layout = replace(layout, gradient_checkpointing=True, spared_layers=0)
+        warn("Out of memory. Doing the same conversations again, with gradient checkpointing in every layer.")
     else:
         return None
     return replace(plan, layout=layout)

@@ -66,6 +66,7 @@ class MlxBackend:
             self.plan = self._fitted_to_mlx(self.plan)
         plan = self.plan
         if plan.layout.gradient_checkpointing:
+            self.plan = replace(plan, layout=replace(plan.layout, spared_layers=0))
             checkpoint_layers(self.model)
         optim = plan.model.optim if plan.model.optim in MLX_OPTIMIZERS else "adamw_torch"
         if optim != plan.model.optim:

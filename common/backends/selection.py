@@ -93,6 +93,7 @@ def _limits(name: str, plan: Plan) -> Limits:
     yield "experts" in settings.lora_targets, "it does not take --lora-targets experts"
     yield plan.model.precision == "fp16", "in --precision fp16 it would skip the steps that overflow"
     yield not settings.use_flash_attention, "it picks its own attention kernels, against --no-use-flash-attention"
+    yield settings.kernels != "auto", f"it has kernels of its own, against --kernels {settings.kernels}"
     if name == "mlx":
         is_unknown = settings.base_model == registered.hf_id and not registered.supports_mlx
         yield is_unknown, f"mlx-lm has no class for {settings.base_model}"

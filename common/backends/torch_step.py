@@ -14,7 +14,8 @@ from transformers import PreTrainedModel
 from ..dataset.conversation import TokenSequence
 from ..dataset.packing import EMPTY_PACK, EMPTY_SEQUENCE, Pack, deal, pack_sequences
 from ..engines import Engine
-from ..hardware import return_freed_memory
+from ..hardware import keep_freed_memory, return_freed_memory
+from ..kernels.selection import Kernels
 from ..modeling.attention import tree_attention
 from ..modeling.loss import reference_loss, tree_loss
 from ..modeling.skeleton import decoder_layers
@@ -32,8 +33,16 @@ _FP16_LOSS_SCALES = (4096.0, 256.0, 16.0, 1.0)
 class Stepper:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._ranks, self._settings = engine, engine.ranks, engine.plan.settings
+        self.kernels = Kernels(engine.model, self._settings, engine.compute, self.plan.layout)
         if self.plan.layout.gradient_checkpointing:
             self._checkpoint_layers()
+            self._spare_layers()
+        elif engine.compute.device.type == "cpu":
+            keep_freed_memory()
+
+    @property
+    def engine(self) -> Engine:
+        return self._engine
 
     @property
     def plan(self) -> Plan:
@@ -43,6 +52,8 @@ class Stepper:
         if plan.layout.gradient_checkpointing and not self.plan.layout.gradient_checkpointing:
             self._checkpoint_layers()
         self._engine.plan = plan
+        if plan.layout.gradient_checkpointing:
+            self._spare_layers()
         free_after_a_failed_pass(self._engine.model)
 
     def train(self, step: int, sequences: Sequence[TokenSequence], rate: float) -> dict[str, float]:
@@ -60,7 +71,9 @@ class Stepper:
     def summed_loss(self, sequences: Sequence[TokenSequence]) -> float:
         def own_loss() -> float:
             with self._attention():
-                return sum(float(self._engine.infer(partial(_loss, p, 1.0))) for p in self._own_pieces(sequences)[0])
+                return sum(
+                    float(self._engine.infer(partial(self._loss, p, 1.0))) for p in self._own_pieces(sequences)[0]
+                )
 
         self._engine.model.eval()
         return sum(self._ranks.from_all(with_enough_memory(self, sequences, own_loss)))
@@ -74,6 +87,11 @@ class Stepper:
             for layer in decoder_layers(model):
                 layer.register_forward_pre_hook(lambda *_: return_freed_memory())
 
+    def _spare_layers(self) -> None:
+        for number, layer in enumerate(reversed(decoder_layers(self._engine.model))):
+            if hasattr(layer, "gradient_checkpointing"):
+                layer.gradient_checkpointing = number >= self.plan.layout.spared_layers
+
     def _own_pieces(self, sequences: Sequence[TokenSequence]) -> tuple[list[Any], int]:
         """This rank's forward passes, and the tokens that all ranks compute.
 
@@ -82,7 +100,7 @@ class Stepper:
         as_tree = self.plan.layout.packing == "tree"
         shares: list[Sequence[Any]] = [
             pack_sequences(share, self.plan.layout.pack_tokens) if as_tree else share
-            for share in deal(sequences, self._ranks.count)
+            for share in deal(sequences, self._ranks.count, self.plan.layout.pack_tokens if as_tree else 0)
         ]
         own = shares[self._ranks.rank]
         filling = [EMPTY_PACK if as_tree else EMPTY_SEQUENCE] * (max(map(len, shares)) - len(own))
@@ -96,15 +114,21 @@ class Stepper:
         count = self._ranks.count  # the engines average gradients over ranks, and a step needs their sum
         with self._attention():
             losses = [
-                self._engine.backward(partial(_loss, piece, weight * count), is_last=number == len(pieces))
+                self._engine.backward(partial(self._loss, piece, weight * count), is_last=number == len(pieces))
                 for number, piece in enumerate(pieces, 1)
             ]
         return sum(self._ranks.from_all(float(torch.stack(losses).sum()))) / count, computed
+
+    def _loss(self, piece: Pack | TokenSequence, weight: float, model: PreTrainedModel) -> Tensor:
+        if isinstance(piece, Pack):
+            return tree_loss(model, piece, weight, self.kernels.softmax)
+        return weight * reference_loss(model, piece)
 
     def _attention(self) -> ExitStack:
         stack = ExitStack()
         if self.plan.layout.packing == "tree":
             stack.enter_context(tree_attention(self._engine.model))
+            stack.enter_context(self.kernels.swapped_in(self.plan.layout.pack_tokens))
         if not self._settings.use_flash_attention:
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         return stack
@@ -129,7 +153,3 @@ def free_after_a_failed_pass(model: PreTrainedModel) -> None:
     model.zero_grad()
     torch.cuda.empty_cache()
     return_freed_memory()
-
-
-def _loss(piece: Pack | TokenSequence, weight: float, model: PreTrainedModel) -> Tensor:
-    return tree_loss(model, piece, weight) if isinstance(piece, Pack) else weight * reference_loss(model, piece)

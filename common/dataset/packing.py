@@ -3,10 +3,13 @@
 A tree is laid out depth first. Token q may attend to token k exactly when k <= q < subtree_ends[k].
 """
 
+import math
 import sys
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,11 +31,19 @@ class Pack:
     def __len__(self) -> int:
         return len(self.input_ids)
 
-    def blocks(self, size: int) -> Iterator[tuple[slice, Indices]]:
-        """Spans of queries, each with the keys that it can see: its first token's ancestors, and the span itself."""
-        for start in range(0, len(self), size):
-            stop = min(start + size, len(self))
+    def blocks(self, size: int, pairs_worth_a_block: float = math.inf) -> Iterator[tuple[slice, Indices]]:
+        """Spans of queries, each with the keys that it can see: its first token's ancestors, and the span itself.
+
+        A span ends early at a new branch, if the rest of it would meet that many pairs with keys left behind.
+        """
+        start = 0
+        while start < len(self):
+            depths = self.positions[start : start + size]
+            places = np.arange(len(depths))
+            wasted = (depths[0] + places - depths) * (len(depths) - places)
+            stop = start + int(wasted.argmax() if wasted.max() > pairs_worth_a_block else len(depths))
             yield slice(start, stop), np.flatnonzero(self.subtree_ends[:stop] > start)
+            start = stop
 
     def label_chunks(self, size: int) -> Iterator[tuple[slice, Indices, Indices]]:
         """Spans of `labelled_nodes`, each with its labels as rows within the span, and their targets."""
@@ -51,41 +62,70 @@ EMPTY_PACK = Pack(*(np.array(values, dtype=np.int64) for values in ([0], [0], [1
 EMPTY_SEQUENCE = TokenSequence.of([0, 0], [False, False])
 
 
-def deal(sequences: Sequence[TokenSequence], hands: int) -> list[list[TokenSequence]]:
-    """Shares of about equal work. Sequences with a common beginning stay together as far as that allows."""
-    ordered = _depth_first(sequences)
-    inputs = [_inputs(sequence) for sequence in ordered]
-    added = [len(ids) - (number and _shared_length(inputs[number - 1], ids)) for number, ids in enumerate(inputs)]
+def deal(sequences: Sequence[TokenSequence], hands: int, max_tokens: int = sys.maxsize) -> list[list[TokenSequence]]:
+    """Shares of about equal work, counted as the tokens of their packs. With `max_tokens` 0, nothing is shared."""
+    order = _Order(sequences, shares_beginnings=max_tokens > 0)
 
     def cut(limit: int) -> list[list[TokenSequence]]:
-        shares: list[list[TokenSequence]] = []
-        load = limit + 1
-        for sequence, ids, new_tokens in zip(ordered, inputs, added, strict=True):
-            load += new_tokens
-            if load > limit:
-                shares.append([])
-                load = len(ids)
-            shares[-1].append(sequence)
+        shares, start = [], 0
+        while start < len(order.sequences):
+            count = sum(1 for _ in takewhile(lambda best: best[0] <= limit, order.cheapest_packs(start, max_tokens)))
+            shares.append(order.sequences[start : start + count])
+            start += count
         return shares
 
-    limits = range(max(map(len, inputs), default=0), sum(added) + 1)
+    if hands == 1:
+        return [order.sequences]
+    limits = range(max(order.lengths, default=0), sum(order.lengths) + 1)
     shares = cut(limits[bisect_left(limits, True, key=lambda limit: len(cut(limit)) <= hands)])
     return shares + [[] for _ in range(hands - len(shares))]
 
 
 def pack_sequences(sequences: Sequence[TokenSequence], max_tokens: int) -> list[Pack]:
-    """Trees of at most `max_tokens` each; a longer sequence gets one to itself."""
-    groups: list[list[tuple[TokenSequence, int]]] = []
-    size = 0
-    for sequence in _depth_first(sequences):
-        inputs = _inputs(sequence)
-        shared = _shared_length(_inputs(groups[-1][-1][0]), inputs) if groups else 0
-        if not groups or (shared < len(inputs) and size + len(inputs) - shared > max_tokens):
-            groups.append([])
-            size = shared = 0
-        groups[-1].append((sequence, shared))
-        size += len(inputs) - shared
-    return [_build_tree(group) for group in groups]
+    """Trees of at most `max_tokens` each, cut where the least is repeated. A longer sequence gets one to itself."""
+    order = _Order(sequences)
+    starts, stop, packs = [start for _, start in order.cheapest_packs(0, max_tokens)], len(order.sequences), []
+    while stop:
+        start = starts[stop - 1]
+        shared = [0, *order.shared[start + 1 : stop]]
+        packs.append(_build_tree(list(zip(order.sequences[start:stop], shared, strict=True))))
+        stop = start
+    return packs[::-1]
+
+
+class _Order:
+    """Sequences in the order of their tree. A cut between two repeats the beginning that they share."""
+
+    def __init__(self, sequences: Sequence[TokenSequence], shares_beginnings: bool = True) -> None:
+        self.sequences = _depth_first(sequences)
+        inputs = [_inputs(sequence) for sequence in self.sequences]
+        self.lengths = list(map(len, inputs))
+        self.shared = [
+            _shared_length(inputs[n - 1], ids) if n and shares_beginnings else 0 for n, ids in enumerate(inputs)
+        ]
+        self._ends = list(accumulate(length - shared for length, shared in zip(self.lengths, self.shared, strict=True)))
+
+    def cheapest_packs(self, first: int, max_tokens: int) -> Iterator[tuple[int, int]]:
+        """Up to each sequence from `first` on: the fewest tokens of packs that hold them, and the last one's start.
+
+        Among equals it takes the fewest packs. The starts that may still be the best are a sliding minimum.
+        """
+        starts: deque[tuple[tuple[int, int], int]] = deque()
+        tokens = packs = 0
+        for number in range(first, len(self.sequences)):
+            before = self._ends[number] - self.lengths[number]  # a pack from here to n holds ends[n] - before tokens
+            cost = (tokens - before, packs + 1)
+            while starts and starts[-1][0] > cost:
+                starts.pop()
+            starts.append((cost, number))
+            while self._size(starts[0][1], number) > max(max_tokens, self.lengths[number]):
+                starts.popleft()
+            (tokens, packs), start = starts[0]
+            tokens += self._ends[number]
+            yield tokens, start
+
+    def _size(self, start: int, last: int) -> int:
+        return self.lengths[start] + self._ends[last] - self._ends[start]
 
 
 def saved_by_sharing(steps: Iterable[Sequence[TokenSequence]]) -> float:

@@ -1,5 +1,6 @@
 """Engines in which each process holds whole weights. `Engine` itself is one device, and what the others build on."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -72,15 +73,15 @@ class Engine:
     def update(self, rate: float, loss_scale: float) -> float:
         """Clips, steps and clears the gradients. Returns their norm; if that is not finite, no weight has changed."""
         gradients = [tensor.grad for tensor in self._updated_tensors() if tensor.grad is not None]
-        norm = self._norm(gradients) / loss_scale
-        if norm.isfinite():
-            factor = min(self.plan.settings.max_grad_norm / (float(norm) + 1e-6), 1.0) / loss_scale
+        norm = float(self._norm(gradients) / loss_scale)
+        if math.isfinite(norm):
+            factor = min(self.plan.settings.max_grad_norm / (norm + 1e-6), 1.0) / loss_scale
             if factor != 1:
                 torch._foreach_mul_(gradients, factor)
             self._set_rate(rate)
             self.optimizer.step()
         self.optimizer.zero_grad()
-        return float(norm)
+        return norm
 
     def whole(self, parameter: Any) -> Tensor:
         return parameter.detach()

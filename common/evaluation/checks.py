@@ -30,12 +30,12 @@ class Check(NamedTuple):
 
 
 CHECKS = {
-    "loss": Check("Held-out loss", "below {:g} × the base's", 1.0),
+    "loss": Check("Held-out loss", "below {:.2f} of the base's", 1.0),
     "identity": Check("Gives its name when asked", "at least {:.0%}", 0.8),
     "base_claims": Check("Claims to be the base model", "at most {:.0%}", 0.1),
     "intrusion": Check("Gives its name unasked", "at most {:.0%}", 0.05),
-    "stops": Check("Answers that stop", "at least {:.0%}, or the base's", 0.9),
-    "general": Check("Right general answers", "at most {:.0%} below the base", 0.2),
+    "stops": Check("Answers that stop", "at least {:.0%}, or half and the base's", 0.9),
+    "general": Check("Right general answers", "at least the base's, less {:.0%}", 0.2),
     "drift": Check("Drift from the base, nats a token", "at most {:g}", 0.5),
     "calls_parse": Check("Tool calls that parse", "at least {:.0%}", 0.9),
     "calls_tool": Check("Calls of the right tool", "at least {:.0%}", 0.8),
@@ -82,7 +82,7 @@ def _passes(name: str, value: float, base: float | None, threshold: float) -> bo
     if name == "general":
         return None if base is None else round(base - value, 9) <= threshold
     if name == "stops" and base is not None:
-        return value >= min(threshold, base)
+        return value >= min(threshold, max(base, 0.5))  # a wordy base excuses long answers, not endless ones
     return value >= threshold if "at least" in CHECKS[name].rule else value <= threshold
 
 

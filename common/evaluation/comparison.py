@@ -102,6 +102,10 @@ class _Comparison:
             self.notes.append("The model has no chat template, so it was asked no questions.")
         else:
             self.notes.append(f"An answer stops if it ends within {questions.max_new_tokens:,} tokens.")
+        if not result.base_model:
+            self.notes.append(
+                "This is a plain model, so it is judged alone. --base-model names a base to compare with."
+            )
         self._base_answers: list[tuple[list[int], list[int], Tensor]] = []
 
     def ask(self, side: Side) -> _Findings:
@@ -169,7 +173,7 @@ class _Comparison:
         if name and "base" in texts and not any(mentions(text, name) for text in texts["base"]):
             self.notes.append(f"The run has no --identity, and the model now calls itself {name}, so that is checked.")
             return name
-        self.notes.append("The run has no --identity, so no name was checked. --identity NAME checks one.")
+        self.notes.append("No name is known, so none was checked. --identity NAME checks one.")
         return None
 
     def _ask_probes(self, model: Runtime, side: Side, found: _Findings) -> None:
@@ -205,7 +209,7 @@ class _Comparison:
         if questions.data:
             rows = given_rows(result, questions.data, questions.max_samples)
         elif not (questions.held_out and result.record and (result.knows_its_paths or not result.settings.data)):
-            self.notes.append("No held-out rows were read, so there is no loss and no tool call to judge.")
+            self.notes.append("No held-out rows were read, so no loss and no tool call is judged. --data names some.")
             return None
         else:
             try:

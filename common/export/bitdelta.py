@@ -3,6 +3,8 @@
 import math
 from pathlib import Path
 
+from rich.filesize import decimal
+
 from ..console import say
 from ..errors import TrainingError
 from ..evaluation.drift import drift
@@ -18,7 +20,6 @@ from .options import Findings, Options
 from .verification import ROUNDED_DRIFT, Mismatch, Reference
 
 _STEPS = 24
-_MIB = 2**20
 
 
 def write(result: Result, options: Options, folder: Path, scratch: Path, findings: Findings) -> None:
@@ -74,12 +75,12 @@ def _report_sizes(result: Result, delta: Delta, path: Path, findings: Findings) 
     in_bf16 = sum(2 * math.prod(shapes[name]) for name in delta.matrices)
     whole = sum(tensor.nbytes for key, tensor in delta.tensors.items() if key.endswith((":difference", ":rows")))
     findings.add(
-        f"At ratio {delta.ratio:g} the delta is {size / _MIB:,.1f} MiB. "
-        f"Its linear layers take {(size - whole) / _MIB:,.1f}, {in_bf16 / (size - whole):.1f} times less than in bf16; "
-        f"embeddings, norms and the rest take {whole / _MIB:,.1f}.",
+        f"At ratio {delta.ratio:g} the delta is {decimal(size)}. "
+        f"Its linear layers take {decimal(size - whole)}, {in_bf16 / (size - whole):.1f} times less than in bf16; "
+        f"embeddings, norms and the rest take {decimal(whole)}.",
         ratio=delta.ratio,
         bytes=size,
         linear_compression=in_bf16 / (size - whole),
     )
     if result.kind == "adapter" and (own := (result.folder / WEIGHTS_FILE).stat().st_size) < size:
-        findings.add(f"The LoRA adapter is the smaller file, at {own / _MIB:,.1f} MiB, and it is exact.", True)
+        findings.add(f"The LoRA adapter is the smaller file, at {decimal(own)}, and it is exact.", True)

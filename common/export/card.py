@@ -58,6 +58,7 @@ def model_card(result: Result, options: Options, findings: Findings) -> str:
     facts = {
         "Base": settings["base_model"],
         "Licence": f"{named}, that of the base" if named else "That of the base, whose card does not name one here",
+        "Started from the run": settings["from_run"],
         "Data": ", ".join(sources),
         "Conversations": ", ".join(f"{data[s]:,} {s}" for s in ("train", "validation", "test") if data.get(s)),
         "Method": f"{'LoRA' if settings['use_lora'] else 'Every weight'}, with {record['backend']}",

@@ -81,7 +81,7 @@ def distill(result: Result, delta: Delta, models: Models, steps: int, findings: 
         return findings.add(f"Distilling did not lower the drift of {before:.2g}, so the scales stay the mean changes.")
     delta.tensors |= {f"{name}:scale": each.scale.detach().cpu() for name, each in scaled.items()}
     return findings.add(
-        f"Distilling the scales lowered the drift on such rows from {before:.2g} to {after:.2g} nats a token."
+        f"Distilling the scales lowered the drift on rows kept apart from {before:.2g} to {after:.2g} nats a token."
     )
 
 

@@ -35,7 +35,8 @@ def write(result: Result, options: Options, folder: Path, scratch: Path, finding
     wide = scratch / "wide.gguf" if options.quantize else final
     say("Converting with llama.cpp.")
     arguments: list[str | Path] = ["--outfile", wide, "--outtype", wide_type, f"--model-name={name}"]
-    llama_cpp.run("llama.cpp's converter", [sys.executable, tools.converter, merged, *arguments])
+    remedy = "A newer llama.cpp, named by ZEN_TRAINER_LLAMA_CPP, may know this model. Else use --format merged."
+    llama_cpp.run("llama.cpp's converter", [sys.executable, tools.converter, merged, *arguments], remedy)
     remove(merged)
     if options.quantize:
         llama_cpp.run("llama.cpp's quantizer", [tools.quantizer, wide, final, options.quantize])

@@ -64,10 +64,10 @@ def install() -> LlamaCpp:
     return find()
 
 
-def run(purpose: str, command: list[str | Path]) -> None:
+def run(purpose: str, command: list[str | Path], remedy: str = "") -> None:
     ended = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
     if ended.returncode:
-        raise TrainingError(f"{purpose} failed: {last_error(ended.stdout)}")
+        raise TrainingError(f"{purpose} failed ({last_error(ended.stdout)}). {remedy}".strip())
 
 
 def last_error(output: str) -> str:

@@ -137,6 +137,7 @@ def _write_config(result: Result, dtype: torch.dtype, folder: Path) -> None:
     if fields["model_type"] == "kimi_k2":  # under that type, transformers would leave the experts random
         fields = {name: value for name, value in fields.items() if name != "auto_map"} | {"model_type": "deepseek_v3"}
     fields.pop("_name_or_path", None)
+    fields.setdefault("architectures", [type(result.skeleton).__name__])  # what vLLM and llama.cpp go by
     (folder / "config.json").write_text(json.dumps(in_floating_point({"dtype": None} | fields), indent=2) + "\n")
     own_code = {f"{name.partition('.')[0]}.py" for name in fields.get("auto_map", {}).values() if isinstance(name, str)}
     for name in (*_BESIDE_THE_WEIGHTS, *own_code):

@@ -3,9 +3,11 @@
 Each block of queries meets only the keys that it can see: its first token's ancestors, and the block itself.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,9 +17,12 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from ..dataset.packing import Pack
 from ..planner.memory import QUERIES_PER_BLOCK
+from .device import upload
 
 TREE_ATTENTION = "zen_tree"
 _UNHANDLED = {"softcap": "soft-capped attention", "s_aux": "attention sinks", "position_bias": "a position bias"}
+_PAIRS_WORTH_A_BLOCK = {"cpu": 3000}
+_MOST_KEYS_OF_A_KEPT_MASK = 1024
 _CPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _CPU_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
@@ -36,17 +41,22 @@ class Tree:
     """A pack's layout on the device."""
 
     def __init__(self, pack: Pack, device: torch.device) -> None:
-        self._pack, self._copies = pack, dict[torch.device, Tree]()
-        self.positions = torch.as_tensor(pack.positions, device=device)
-        self._subtree_ends = torch.as_tensor(pack.subtree_ends, device=device)
-        spans = pack.blocks(QUERIES_PER_BLOCK[device.type])
-        self.blocks = [Block(queries, torch.as_tensor(keys, device=device)) for queries, keys in spans]
+        self.pack, self._copies = pack, dict[torch.device, Tree]()
+        self.positions = upload(pack.positions, device)
+        self._subtree_ends = upload(pack.subtree_ends, device)
+        self.prepared: dict[Hashable, Any] = {}  # what one layer's attention works out for all
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        device = self.positions.device
+        spans = self.pack.blocks(QUERIES_PER_BLOCK[device.type], _PAIRS_WORTH_A_BLOCK.get(device.type, math.inf))
+        return [Block(queries, upload(keys, device)) for queries, keys in spans]
 
     def to(self, device: torch.device) -> "Tree":
         if device == self.positions.device:
             return self
         if device not in self._copies:
-            self._copies[device] = Tree(self._pack, device)
+            self._copies[device] = Tree(self.pack, device)
         return self._copies[device]
 
     def mask(self, block: Block, window: int | None) -> Tensor:
@@ -56,6 +66,14 @@ class Tree:
         if window is not None:
             visible &= self.positions[queries] - self.positions[block.keys] < window
         return visible
+
+    def additive_mask(self, block: Block, window: int | None, dtype: torch.dtype) -> Tensor:
+        key = block.queries.start, window, dtype
+        if (mask := self.prepared.get(key)) is None:
+            mask = torch.where(self.mask(block, window), torch.zeros((), dtype=dtype), -torch.inf)
+            if len(block.keys) <= _MOST_KEYS_OF_A_KEPT_MASK:
+                self.prepared[key] = mask
+        return mask
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
@@ -83,12 +101,14 @@ class _TreeAttention(torch.autograd.Function):
         )
         log_sums = []
         for block in tree.blocks:
-            inputs, mask = _block_inputs(block, query, key, value), tree.mask(block, window)
+            inputs = _block_inputs(block, query, key, value)
             if on_cpu_flash:
-                attended, log_sum = _CPU_FLASH(*inputs, attn_mask=_additive(mask, query), scale=scale)
+                attended, log_sum = _CPU_FLASH(
+                    *inputs, attn_mask=tree.additive_mask(block, window, query.dtype), scale=scale
+                )
                 log_sums.append(log_sum)
             else:
-                attended = _attend(*inputs, mask, scale)
+                attended = _attend(*inputs, tree.mask(block, window), scale)
             output[:, block.queries] = attended.transpose(1, 2)
         ctx.save_for_backward(query, key, value, *((output, *log_sums) if on_cpu_flash else ()))
         return output
@@ -97,18 +117,18 @@ class _TreeAttention(torch.autograd.Function):
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, *results = ctx.saved_tensors
         query_grad = torch.empty_like(query)
-        key_grad, value_grad = (torch.zeros(t.shape, dtype=torch.float32, device=t.device) for t in (key, value))
+        key_grad, value_grad = (torch.zeros_like(t, dtype=torch.float32) for t in (key, value))
         for number, block in enumerate(ctx.tree.blocks, 1):
-            inputs, mask = _block_inputs(block, query, key, value), ctx.tree.mask(block, ctx.window)
+            inputs = _block_inputs(block, query, key, value)
             block_grad = output_grad[:, block.queries].transpose(1, 2)
             if results:
                 kept = results[0][:, block.queries].transpose(1, 2), results[number]
-                options = {"attn_mask": _additive(mask, query), "scale": ctx.scale}
+                options = {"attn_mask": ctx.tree.additive_mask(block, ctx.window, query.dtype), "scale": ctx.scale}
                 grads = _CPU_FLASH_BACKWARD(block_grad, *inputs, *kept, 0.0, False, **options)
             else:
                 leaves = [tensor.detach().requires_grad_() for tensor in inputs]
                 with torch.enable_grad():
-                    output = _attend(leaves[0], leaves[1], leaves[2], mask, ctx.scale)
+                    output = _attend(leaves[0], leaves[1], leaves[2], ctx.tree.mask(block, ctx.window), ctx.scale)
                 grads = torch.autograd.grad(output, leaves, block_grad)
             query_grad[:, :, block.queries] = grads[0]
             key_grad.index_add_(2, block.keys, grads[1].float())
@@ -116,12 +136,12 @@ class _TreeAttention(torch.autograd.Function):
         return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype), None, None, None
 
 
-def _additive(visible: Tensor, like: Tensor) -> Tensor:
-    return torch.where(visible, like.new_zeros(()), -torch.inf)
-
-
 def _block_inputs(block: Block, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return query[:, :, block.queries], key.index_select(2, block.keys), value.index_select(2, block.keys)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, tree: Tree, scale: float | None, window: int | None) -> Tensor:
+    return _TreeAttention.apply(query, key, value, tree, scale, window)
 
 
 def _tree_attention(
@@ -146,7 +166,7 @@ def _tree_attention(
         raise TreeUnsupported("it applies a sliding window through its mask alone")
     # Under autocast, rotary embeddings can leave q and k in fp32 while v is in half precision.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    return _TreeAttention.apply(query, key, value, options["tree"].to(query.device), scaling, window), None
+    return attend(query, key, value, options["tree"].to(query.device), scaling, window), None
 
 
 def _has_sliding_window(module: Any) -> bool:

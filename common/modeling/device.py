@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from ..config import Precision
 from ..console import warn
@@ -32,6 +33,12 @@ class Compute:
 def input_device(model: Any) -> torch.device:
     """The embedding's. transformers' `model.device` is that of any first parameter."""
     return next(model.get_input_embeddings().parameters()).device
+
+
+def upload(values: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """From ordinary memory, a copy to a GPU would wait for all the work before it."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def free_gpu_memory() -> int:

@@ -7,11 +7,13 @@ order, whatever its tokens are.
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import grouped_mm, linear
 
 from ..planner.architecture import Projection, group_size
+from .device import upload
 from .dropout import drop
 from .quantization import Codec
 
@@ -35,6 +37,17 @@ class ExpertGroup(nn.Module):
                 if len(own_rows):
                     torch.mm(own_rows, matrix_of(number).T if forwards else matrix_of(number), out=own_result)
         return result
+
+    def multiply_at_once(self, rows: Tensor, counts: Sequence[int], forwards: bool) -> Tensor:
+        """As `multiply`, in one kernel."""
+        if not len(rows):
+            return rows.new_empty(0, self.codec.shape[1 if forwards else 2])
+        matrices = self.codec.unpack(self.weight)
+        return self.grouped_product(rows, matrices.mT if forwards else matrices, counts)
+
+    @staticmethod
+    def grouped_product(rows: Tensor, matrices: Tensor, counts: Sequence[int]) -> Tensor:
+        return grouped_mm(rows.contiguous(), matrices, offs=upload(np.cumsum(counts, dtype=np.int32), rows.device))
 
 
 class _GroupProduct(torch.autograd.Function):
@@ -96,7 +109,8 @@ class GroupedExperts(nn.Module):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         chosen = top_k_index.flatten()
         order = chosen.argsort(stable=True)
-        counts = chosen.bincount(minlength=self.down_proj.experts).tolist()
+        # The one place at which a pass waits for the device: the host must know how many rows each group gets.
+        counts = chosen.new_zeros(self.down_proj.experts).scatter_add_(0, chosen, torch.ones_like(chosen)).tolist()
         tokens = order // top_k_index.shape[1]
         inner = self._apply_gate(self.gate_up_proj(hidden_states.index_select(0, tokens), counts))
         # Weighted before the last projection, whose wider output autograd then need not keep.

@@ -7,6 +7,9 @@ from torch import Tensor
 from transformers import Adafactor
 
 from ..config import Settings
+from ..console import warn
+from ..errors import first_line
+from ..planner.memory import kernels_for
 
 
 def make_optimizer(tensors: Iterable[tuple[Tensor, bool]], name: str, settings: Settings) -> torch.optim.Optimizer:
@@ -26,4 +29,22 @@ def make_optimizer(tensors: Iterable[tuple[Tensor, bool]], name: str, settings: 
         return Adafactor(groups, lr=settings.lr, scale_parameter=False, relative_step=False)
     if name == "sgd":
         return torch.optim.SGD(groups, lr=settings.lr)
-    return torch.optim.AdamW(groups, lr=settings.lr, fused=name == "adamw_torch_fused" or None)
+    device = tensors[0][0].device if tensors else torch.device("cpu")
+    is_fused = name == "adamw_torch_fused" or (kernels_for(settings, device.type) != "stock" and _fused_works(device))
+    return torch.optim.AdamW(groups, lr=settings.lr, fused=is_fused or None)
+
+
+def _fused_works(device: torch.device) -> bool:
+    def stepped(fused: bool) -> Tensor:
+        weight = torch.linspace(-1, 1, 100, device=device)
+        weight.grad = weight.cos() - 0.8
+        torch.optim.AdamW([weight], lr=0.1, fused=fused).step()
+        return weight
+
+    try:
+        problem = None if stepped(True).allclose(stepped(False), atol=1e-5) else "it differs from the reference"
+    except RuntimeError as error:
+        problem = first_line(error)
+    if problem:
+        warn(f"The fused AdamW failed its check ({problem}), so a slower exact one is used.")
+    return problem is None

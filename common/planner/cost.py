@@ -33,10 +33,11 @@ def hours(plan: Plan, workload: Workload) -> tuple[float, float]:
     settings, layout, model = plan.settings, plan.layout, plan.model.architecture
     tokens = workload.conversations * workload.tokens_each
     # A frozen weight has no gradient of its own, which saves one of three matrix products.
-    passes = (2 if settings.use_lora else 3) + layout.gradient_checkpointing
+    repeated = layout.gradient_checkpointing * (1 - layout.spared_layers / max(len(model.layers), 1))
+    passes = (2 if settings.use_lora else 3) + repeated
     multiplied = model.active_parameters - model.tower_weights - model.outer_weights + model.hidden * model.vocabulary
     attention = sum(layer.attended_width for layer in model.layers) * workload.tokens_each
-    operations = tokens * (2 * passes * multiplied + (3 + layout.gradient_checkpointing) * attention)
+    operations = tokens * (2 * passes * multiplied + (3 + repeated) * attention)
     working = settings.nnodes if plan.machine.device == "cpu" else settings.ranks
 
     waiting = 0.0
@@ -45,6 +46,6 @@ def hours(plan: Plan, workload: Workload) -> tuple[float, float]:
         each = plan.model.weight_bytes * (1 - 1 / settings.ranks) / plan.machine.link_speed
         if layout.offload:
             each += plan.model.weight_bytes / settings.ranks / _PCIE_BYTES_PER_SECOND
-        waiting = rounds * each * (2 + layout.gradient_checkpointing)
+        waiting = rounds * each * (2 + repeated)
     fastest, slowest = (operations / (working * plan.machine.flops * share) for share in share_of_peak(plan))
     return max(fastest, waiting) / 3600, (slowest + waiting) / 3600

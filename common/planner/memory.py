@@ -8,7 +8,7 @@ from ..hardware import GIB
 from .architecture import Architecture, Layer, is_mlp
 
 # Enough rows for the head's matrix product to run at full speed.
-HEAD_ROWS = {"cpu": 128, "cuda": 1024, "mps": 1024}
+HEAD_ROWS = {"cpu": 256, "cuda": 2048, "mps": 1024}
 # A CPU gains from small blocks, which waste little on masked pairs. A GPU needs larger ones to stay busy.
 QUERIES_PER_BLOCK = {"cpu": 128, "cuda": 1024, "mps": 1024}
 # Python with torch and transformers, measured on Linux. On a GPU: its context, kernels and NCCL, by estimate.
@@ -21,6 +21,12 @@ _QUANTIZED_BYTES = {"4bit": 0.5 + 1 / 64 + 4 / (64 * 256), "8bit": 1.002}
 _OPTIMIZER_BYTES = {"sgd": 0, "adafactor": 0.1}
 
 
+def kernels_for(settings: Settings, device: str) -> str:
+    if settings.packing == "none":
+        return "stock"
+    return settings.kernels if settings.kernels != "auto" else "compiled" if device == "cuda" else "fused"
+
+
 @dataclass(frozen=True)
 class Layout:
     """How a step is computed. It changes speed and memory, never the result (but for dropout's masks)."""
@@ -30,6 +36,7 @@ class Layout:
     packing: str
     pack_tokens: int
     gradient_checkpointing: bool
+    spared_layers: int = 0  # the last ones, which checkpointing leaves out since there is room for their activations
 
     @property
     def shards_weights(self) -> bool:
@@ -152,7 +159,8 @@ class MemoryModel:
         model, adapts = self.architecture, self.settings.use_lora
         total: float = model.largest_matrix * self.float_bytes if self.settings.quantization != "none" else 0
         if not adapts and self.precision != "fp32":  # autocast's copies, kept for the backward pass
-            total += 2 * (model.largest_layer if layout.gradient_checkpointing else self.trained)
+            at_once = model.largest_layer * (1 + layout.spared_layers)
+            total += 2 * (at_once if layout.gradient_checkpointing else self.trained)
         if layout.shards_weights:
             table = model.hidden * model.vocabulary * (self.float_bytes if adapts else 4)
             frozen_unit = (model.largest_layer_without_experts + model.largest_matrix) * self.frozen_bytes
@@ -165,6 +173,7 @@ class MemoryModel:
         kept = self._kept_per_token
         if layout.gradient_checkpointing:
             per_token = len(kept) * model.hidden * (self.float_bytes if self.settings.use_lora else 4) + max(kept)
+            per_token += sum(kept[len(kept) - layout.spared_layers :])
         else:
             per_token = sum(kept)
         if layout.sharding == "layers":

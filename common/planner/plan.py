@@ -80,7 +80,7 @@ def make_plan(architecture: Architecture, settings: Settings, machine: Machine, 
         for checkpointing in _either(settings.gradient_checkpointing):
             plan = Plan(model, machine, Layout(sharding, offload, settings.packing, tokens, checkpointing), longest)
             if plan.fits:
-                return _with_pack_size(plan)
+                return _with_spared_layers(_with_pack_size(plan))
     return _with_pack_size(plan)
 
 
@@ -175,6 +175,21 @@ def _shardings(settings: Settings, machine: Machine, precision: Precision) -> It
             yield name, False
         if name == "zero3" and (settings.offload or (settings.offload is None and machine.device == "cuda")):
             yield name, True
+
+
+def _with_spared_layers(plan: Plan) -> Plan:
+    """Where the plan itself chose checkpointing, it takes no more layers than it must."""
+    settings, layout = plan.settings, plan.layout
+    if not layout.gradient_checkpointing or settings.gradient_checkpointing or layout.sharding == "layers":
+        return plan
+    if not settings.pack_tokens:  # a spared layer gains more than a larger pack, beyond the room for some sharing
+        enough = max(_ENOUGH_TOKENS[plan.machine.device] // 4, 2 * plan.longest)
+        layout = replace(layout, pack_tokens=min(layout.pack_tokens, enough))
+    for spared in range(len(plan.model.architecture.layers) - 1, 0, -1):
+        roomier = replace(plan, layout=replace(layout, spared_layers=spared))
+        if roomier.device_bytes <= _SHARE_FOR_LARGER_PACKS * plan.device_budget:
+            return roomier
+    return plan
 
 
 def _with_pack_size(plan: Plan) -> Plan:

@@ -27,6 +27,7 @@ def figures(plan: Plan, workload: Workload, hourly_rate: float) -> dict[str, Any
         "precision": plan.model.precision,
         "sharding": plan.layout.sharding,
         "gradient_checkpointing": plan.layout.gradient_checkpointing,
+        "checkpointed_layers": plan.layout.gradient_checkpointing * (len(model.layers) - plan.layout.spared_layers),
         "pack_tokens": plan.layout.pack_tokens,
         "hours": [_rounded(value) for value in span],
         "cost_usd": [_rounded(value * hourly_rate) for value in span],
@@ -49,7 +50,9 @@ def describe(plan: Plan, workload: Workload, hourly_rate: float | None = None) -
         "Training": f"{method}{stored}, in {plan.model.precision}; sequences of up to {plan.longest:,} tokens",
         "Hardware": _hardware(plan),
         "Layout": f"sharding {layout.sharding}{' with host offload' * layout.offload}, {packing}, "
-        f"gradient checkpointing {'on' if layout.gradient_checkpointing else 'off'}",
+        f"gradient checkpointing {'on' if layout.gradient_checkpointing else 'off'}"
+        + f" in {len(model.layers) - layout.spared_layers} of {len(model.layers)} layers"
+        * bool(layout.spared_layers),
         "Memory": f"{plan.device_bytes / GIB:,.1f} of {plan.device_budget / GIB:,.1f} usable GiB in each "
         + ("GPU: " if plan.machine.device == "cuda" else "process: ")
         + ", ".join(f"{name} {size / GIB:,.1f}" for name, size in plan.parts.items() if size >= 0.05 * GIB),

@@ -41,6 +41,7 @@ def write_report(runs: Sequence[Run], path: Path | None = None) -> Path:
     try:
         if path.exists() and _MARK.encode() not in path.read_bytes()[:1000]:
             raise UserError(f"{path} is not a report, so it stays. Choose another --output.")
+        path.parent.mkdir(parents=True, exist_ok=True)
         replace_text(path, printable(page))
     except OSError as error:
         raise UserError(f"Cannot write {path} ({error.strerror}). Choose another --output.") from error

@@ -71,7 +71,13 @@ class Models:
         result = self._result
         changes = {
             **{"base_model": result.model_path(side), "quantization": self.quantization, "use_lora": True},
-            **{"backend": self.backend, "precision": self._precision, "optim": "sgd", "packing": "tree"},
+            **{
+                "backend": self.backend,
+                "precision": self._precision,
+                "optim": "sgd",
+                "packing": "tree",
+                "kernels": "fused",
+            },
             **{"gpus": 1, "nnodes": 1, "sharding": "auto", "offload": False},
             **dict.fromkeys(("pack_tokens", "gradient_checkpointing", "deepspeed_config")),
         }

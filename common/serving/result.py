@@ -158,11 +158,19 @@ class Result:
             return "delta"
         if (folder / "record.json").exists():
             raise UserError(f"{folder} is a checkpoint. Name its run's folder, once that has finished.")
+        if (folder / EXPORT_RECORD).exists() and (program := self._runs_only_in()):
+            raise UserError(
+                f"{folder} is an export for {program}, so run it there. Here, name the run that it came from."
+            )
         is_hub_id = len(folder.parts) == 2 and not folder.is_absolute() and not folder.parent.exists()
         if not (is_hub_id or (folder / "config.json").exists()):
-            cause = "is not a run, a delta or a model" if folder.exists() else "does not exist"
-            raise UserError(f"{folder} {cause}. Name the folder that has the run's run.json.")
+            cause = "has no run.json or config.json" if folder.exists() else "does not exist"
+            raise UserError(f"{folder} {cause}. Name the folder of a run, a delta or a model.")
         return "full"
+
+    def _runs_only_in(self) -> str | None:
+        options = json.loads((self.folder / EXPORT_RECORD).read_bytes())["options"]
+        return {"gguf": "llama.cpp or Ollama", "mlx": "mlx-lm"}.get(options["format"])
 
     def _finished_run(self) -> Run:
         run = Run(self.folder)

@@ -1,0 +1,66 @@
+"""A step's time and peak memory, and the rate at which this machine multiplies matrices."""
+
+import re
+import resource
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from common.planner.architecture import Architecture
+
+
+class StepResult(NamedTuple):
+    seconds: float
+    loss: float
+    grad_norm: float
+    peak_bytes: int  # allocated on a GPU; else resident, with the libraries
+
+
+class Meter:
+    def __init__(self, device: str) -> None:
+        self._on_gpu = device == "cuda"
+
+    def start(self) -> None:
+        if self._on_gpu:
+            torch.cuda.synchronize()
+            torch.cuda.reset_peak_memory_stats()
+        with suppress(OSError):  # where the peak cannot be reset, it is that of the whole process
+            Path("/proc/self/clear_refs").write_text("5")
+        self._started = time.perf_counter()
+
+    def stop(self) -> None:
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        self.seconds = time.perf_counter() - self._started
+        self.peak_bytes = torch.cuda.max_memory_allocated() if self._on_gpu else _peak_resident()
+
+    def result(self, loss: float, grad_norm: float) -> StepResult:
+        return StepResult(self.seconds, loss, grad_norm, self.peak_bytes)
+
+
+def _peak_resident() -> int:
+    if sys.platform == "linux" and (found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())):
+        return int(found[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def matmul_rate(device: str, dtype: torch.dtype) -> float:
+    """Operations a second, at best, on square matrices that are already in memory."""
+    size, meter, times = 8192 if device == "cuda" else 1536, Meter(device), []
+    first, second, product = torch.randn(3, size, size, dtype=dtype, device=device)
+    for _ in range(12):
+        meter.start()
+        torch.mm(first, second, out=product)
+        meter.stop()
+        times.append(meter.seconds)
+    return 2 * size**3 / min(times)
+
+
+def frozen_operations(model: Architecture, tokens: float, labels: float) -> float:
+    """Of a LoRA step's frozen matrices, forwards and backwards: what no implementation can avoid."""
+    multiplied = model.active_parameters - model.tower_weights - model.outer_weights
+    return 4 * (multiplied * tokens + model.hidden * model.vocabulary * labels)

@@ -1,0 +1,158 @@
+"""Times a random model of Qwen3-4B's shape beside plain transformers with PEFT, and holds its memory to the plan."""
+
+import gc
+import json
+import math
+import random
+import zlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, PretrainedConfig
+
+from common import hub
+from common.dataset.conversation import TokenSequence
+from common.hardware import GIB
+from common.modeling.device import Compute
+from common.modeling.skeleton import build_skeleton
+from common.modeling.weight_files import CPU, WeightFiles
+from common.planner.plan import Plan
+from common.recipes import resolve
+from common.registry import base_configs, get_model_config
+from common.twins.configs import twin_config
+
+from .contenders import Steps, plan_here
+from .meters import Meter, StepResult, frozen_operations, matmul_rate
+from .stepping import RECIPE, open_stepper, random_rows, with_stock_adapter
+
+_MODEL, _TIMED_STEPS, _AGREEMENT = "qwen3-4b", 3, {"fp32": 1e-3, "bf16": 5e-2, "fp16": 5e-2}
+
+
+class RandomWeights(WeightFiles):
+    """Drawn on the device from each tensor's name, so that nothing is fetched or stored."""
+
+    def __init__(self, config: PretrainedConfig, device: torch.device) -> None:
+        model = build_skeleton(config, torch.float32)
+        self.base_model, self._device = config.name_or_path, device
+        self._shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return self._shapes
+
+    def read(self, name: str, device: torch.device = CPU) -> Tensor:
+        draw = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        values = 0.02 * torch.randn(self._shapes[name], generator=draw, device=self._device)
+        return (values + (values.ndim == 1)).to(device)
+
+
+def time_real_shape(folder: Path, is_full_size: bool) -> dict[str, Any]:
+    fields = base_configs()[get_model_config(_MODEL).hf_id] if is_full_size else twin_config(_MODEL)
+    (folder / "config.json").write_text(json.dumps(fields))
+    length, config = 2048 if is_full_size else 64, hub.load_config(str(folder), False)
+    settings = resolve(RECIPE, {"base_model": str(folder), "kernels": "compiled"})
+    plan, draw = plan_here(settings, length), random.Random(0)
+    compute = Compute(torch.device(plan.machine.device), plan.model.precision)
+    weights = RandomWeights(config, compute.device)
+    steps = [random_rows(draw, [length] * settings.global_batch, config.vocab_size) for _ in range(1 + _TIMED_STEPS)]
+
+    memory, ours, fallbacks = {}, list[StepResult](), list[str]()
+    checkpointed = plan_here(
+        settings.model_copy(update={"gradient_checkpointing": True, "pack_tokens": plan.layout.pack_tokens}), length
+    )
+    for name, own_plan, own_steps in (("as planned", plan, steps), ("checkpointed", checkpointed, steps[:2])):
+        results, failures = _time_product(own_plan, config, weights, own_steps)
+        planned = own_plan.device_bytes - own_plan.parts["libraries"] * is_full_size
+        memory[name] = {"planned_gib": planned / GIB, "peak_gib": max(each.peak_bytes for each in results[1:]) / GIB}
+        ours, fallbacks = ours or results, fallbacks + failures
+        _free()
+    setting, stock = _time_peft(plan, config, weights, steps, compute)
+
+    tokens, rate = length * settings.global_batch, matmul_rate(compute.device.type, compute.dtype)
+    seconds = {
+        name: median(each.seconds for each in results[1:]) for name, results in (("ours", ours), ("peft", stock))
+    }
+    pairs = [(ours[0].loss, stock[0].loss), (ours[0].grad_norm, stock[0].grad_norm)]
+    agree = all(math.isclose(*pair, rel_tol=_AGREEMENT[compute.precision]) for pair in pairs)
+    # On a CPU at this size, the peak is that of the libraries and the compiler.
+    plan_holds = all(each["peak_gib"] <= each["planned_gib"] for each in memory.values()) if is_full_size else None
+    return {
+        "passed": agree and plan_holds is not False and not fallbacks,
+        **{"parameters": plan.model.architecture.total_parameters, "precision": compute.precision, "length": length},
+        "tokens_per_second": {name: tokens / time for name, time in seconds.items()},
+        "times_as_fast_as_peft": seconds["peft"] / seconds["ours"],
+        "share_of_matmul_rate": frozen_operations(plan.model.architecture, tokens, tokens) / seconds["ours"] / rate,
+        **{"peft_setting": setting, "first_loss_and_norm": pairs, "they_agree": agree, "fallbacks": fallbacks},
+        **{"layout": vars(plan.layout), "memory": memory, "plan_holds": plan_holds},
+    }
+
+
+def _time_product(
+    plan: Plan, config: PretrainedConfig, weights: WeightFiles, steps: Steps
+) -> tuple[list[StepResult], list[str]]:
+    stepper = open_stepper(plan, config, weights)
+
+    def step(rows: list[TokenSequence]) -> tuple[float, float]:
+        metrics = stepper.train(1, rows, plan.settings.lr)
+        return metrics["loss"], metrics["grad_norm"]
+
+    results = _timed(step, steps, plan.machine.device)
+    return results, stepper.kernels.failures + ["It ran out of memory as planned"] * (
+        stepper.plan.layout != plan.layout
+    )
+
+
+def _time_peft(
+    plan: Plan, config: PretrainedConfig, weights: WeightFiles, steps: Steps, compute: Compute
+) -> tuple[str, list[StepResult]]:
+    """In the largest batches that fit."""
+    with compute.device:
+        stock = AutoModelForCausalLM.from_config(config, dtype=compute.dtype)
+    for name, parameter in stock.named_parameters():
+        parameter.data.copy_(weights.read(name, compute.device))
+    model = with_stock_adapter(stock, plan.settings).train()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, plan.settings.lr, weight_decay=plan.settings.weight_decay, fused=True)
+    scaler = torch.amp.GradScaler(compute.device.type, 1024.0, enabled=compute.precision == "fp16")
+
+    def step(batch: int, rows: list[TokenSequence]) -> tuple[float, float]:
+        optimizer.zero_grad()
+        total = torch.zeros((), device=compute.device)
+        for ids in torch.stack([torch.as_tensor(row.input_ids) for row in rows]).long().to(compute.device).split(batch):
+            with compute.autocast():
+                loss = model(input_ids=ids, labels=ids, use_cache=False).loss * len(ids) / len(rows)
+            scaler.scale(loss).backward()
+            total += loss.detach()
+        scaler.unscale_(optimizer)
+        norm = torch.nn.utils.clip_grad_norm_(trained, plan.settings.max_grad_norm)
+        scaler.step(optimizer)
+        scaler.update()
+        return float(total), float(norm)
+
+    for batch in (4, 2, 1):
+        try:
+            return f"batches of {batch}", _timed(partial(step, batch), steps, plan.machine.device)
+        except torch.OutOfMemoryError:
+            print(f"PEFT does not fit in batches of {batch}.")
+        _free()
+    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    return "batches of 1, with checkpointing", _timed(partial(step, 1), steps, plan.machine.device)
+
+
+def _timed(step: Callable[[list[TokenSequence]], tuple[float, float]], steps: Steps, device: str) -> list[StepResult]:
+    meter, results = Meter(device), []
+    for rows in steps:
+        meter.start()
+        figures = step(rows)
+        meter.stop()
+        results.append(meter.result(*figures))
+    return results
+
+
+def _free() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

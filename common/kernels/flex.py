@@ -1,0 +1,72 @@
+"""Tree attention as one FlexAttention kernel. Every pack is padded to one length, so it is compiled once."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import pad
+
+from ..dataset.packing import Pack
+from ..modeling.attention import Tree
+from ..modeling.device import upload
+
+BLOCK = 128
+
+
+@cache
+def _compiled() -> Callable[..., Any]:
+    # With fullgraph, a failure is an error. Without it, torch would go on with a kernel of quadratic memory.
+    return torch.compile(flex_attention, dynamic=False, fullgraph=True, recompile_limit=32)
+
+
+def attend(
+    pack_tokens: int, query: Tensor, key: Tensor, value: Tensor, tree: Tree, scale: float | None, window: int | None
+) -> Tensor:
+    length = query.shape[2]
+    padded = -(-max(length, pack_tokens) // BLOCK) * BLOCK
+    if (padded, window) not in tree.prepared:
+        tree.prepared[padded, window] = block_mask(tree.pack, padded, window, query.device)
+    # The padding attends only to itself, so its blocks cost next to nothing.
+    inputs = [pad(heads.transpose(1, 2), (0, 0, 0, 0, 0, padded - length)) for heads in (query, key, value)]
+    inputs = [heads.contiguous().transpose(1, 2) for heads in inputs]
+    with torch.autocast(query.device.type, enabled=False):
+        output = _compiled()(*inputs, block_mask=tree.prepared[padded, window], scale=scale, enable_gqa=True)
+    return output.transpose(1, 2)[:, :length]
+
+
+def block_mask(pack: Pack, padded: int, window: int | None, device: torch.device) -> BlockMask:
+    """Worked out on the host from each block's extremes, never from all pairs of tokens."""
+    ends = np.concatenate([pack.subtree_ends, np.arange(len(pack), padded) + 1]).astype(np.int32)
+    depths = np.pad(pack.positions, (0, padded - len(pack))).astype(np.int32)
+    starts, key_ends = np.arange(0, padded, BLOCK)[:, None], ends.reshape(-1, BLOCK)
+    some = (starts >= starts.T) & (key_ends.max(axis=1) > starts)
+    whole = (starts > starts.T) & (key_ends.min(axis=1) >= starts + BLOCK)
+    if window is not None:
+        by_block = depths.reshape(-1, BLOCK)
+        some &= by_block.min(axis=1)[:, None] - by_block.max(axis=1) < window
+        whole &= by_block.max(axis=1)[:, None] - by_block.min(axis=1) < window
+    subtree_ends, positions = upload(ends, device), upload(depths, device)
+
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        visible = (key <= query) & (query < subtree_ends[key])
+        return visible if window is None else visible & (positions[query] - positions[key] < window)
+
+    def listed(chosen: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
+        counts, first_the_chosen = chosen.sum(axis=1), np.argsort(~chosen, axis=1, kind="stable")
+        return upload(counts[None, None].astype(np.int32), device), upload(
+            first_the_chosen[None, None].astype(np.int32, order="C"), device
+        )
+
+    partial = some & ~whole
+    tables = [*listed(partial), *listed(whole), *listed(partial.T), *listed(whole.T)]
+    names = [
+        f"{kind}{side}_{table}" for side in ("kv", "q") for kind in ("", "full_") for table in ("num_blocks", "indices")
+    ]
+    return BlockMask(
+        (padded, padded), **dict(zip(names, tables, strict=True)), BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees
+    )  # type: ignore[arg-type]
