@@ -177,6 +177,8 @@ class Course:
             f"{counted(self._settings.global_batch, 'conversation')}, with {self._backend.name} "
             f"on {plan.machine.device}, in {counted(ranks.count, 'rank')}."
         )
+        if (asked := self._settings.optim or "").startswith("paged_") and ready.optim != asked:
+            say(f"{asked} needs its state on a CUDA GPU, so this run uses {ready.optim}.")
         run.update(
             settings=run.record["settings"] | {"optim": ready.optim, "precision": plan.model.precision},
             device=plan.machine.device,

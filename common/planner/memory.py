@@ -8,7 +8,7 @@ from ..hardware import GIB
 from .architecture import Architecture, Layer, is_mlp
 
 # Enough rows for the head's matrix product to run at full speed.
-HEAD_ROWS = {"cpu": 256, "cuda": 2048, "mps": 1024}
+HEAD_ROWS = {"cpu": 256, "cuda": 1024, "mps": 1024}
 # A CPU gains from small blocks, which waste little on masked pairs. A GPU needs larger ones to stay busy.
 QUERIES_PER_BLOCK = {"cpu": 128, "cuda": 1024, "mps": 1024}
 # Python with torch and transformers, measured on Linux. On a GPU: its context, kernels and NCCL, by estimate.
@@ -170,7 +170,7 @@ class MemoryModel:
 
     def _activations(self, layout: Layout, longest: int) -> float:
         model = self.architecture
-        kept = self._kept_per_token
+        kept = self._kept_per_token[self._has_kernels(layout) and self.settings.use_lora and not layout.shards_weights]
         if layout.gradient_checkpointing:
             per_token = len(kept) * model.hidden * (self.float_bytes if self.settings.use_lora else 4) + max(kept)
             per_token += sum(kept[len(kept) - layout.spared_layers :])
@@ -182,25 +182,32 @@ class MemoryModel:
         holes = _HOST_ALLOCATOR_HOLES if self.device == "cpu" and self.settings.use_lora else 0
         return (1 + holes) * layout.pack_tokens * (per_token + self._passing_per_token) + mask
 
-    @cached_property
-    def _kept_per_token(self) -> list[float]:
-        return [self._kept(layer) for layer in self.architecture.layers]
+    def _has_kernels(self, layout: Layout) -> bool:
+        """Those of `kernels/`. On a Mac the run may be MLX's."""
+        in_torch = self.device != "mps" and self.settings.backend != "mlx"
+        return in_torch and layout.packing == "tree" and kernels_for(self.settings, self.device) != "stock"
 
-    def _kept(self, layer: Layer) -> float:
-        """What autograd keeps of one token in one layer."""
+    @cached_property
+    def _kept_per_token(self) -> dict[bool, list[float]]:
+        return {fused: [self._kept(layer, fused) for layer in self.architecture.layers] for fused in (False, True)}
+
+    def _kept(self, layer: Layer, is_fused: bool) -> float:
+        """What autograd keeps of one token in one layer. `is_fused` says that its adapters are."""
         settings, hidden = self.settings, self.architecture.hidden
-        total: float = 4 * layer.normed_width + self.float_bytes * layer.attended_width
-        # A gated MLP keeps its gate, the gate's activation and what they multiply.
-        total += self.float_bytes * sum(
-            3 * p.inputs for path, p in layer.projections.items() if _ends_mlp(path, p, hidden)
-        )
+        total: float = (self.float_bytes if is_fused else 4) * layer.normed_width
+        total += self.float_bytes * layer.attended_width
+        # A gated MLP keeps its gate, what that multiplies, and unless it is fused the gate's activation.
+        ends = {path: p for path, p in layer.projections.items() if _ends_mlp(path, p, hidden)}
+        total += self.float_bytes * (3 - is_fused) * sum(p.inputs for p in ends.values())
         learning = {path: p for path, p in layer.projections.items() if path in self._targets or not settings.use_lora}
-        dropped = self.float_bytes + 1  # a copy and its mask
-        if settings.use_lora and settings.lora_dropout:
-            total += dropped * sum(p.inputs for p in learning.values())
-        else:  # siblings share one input
+        dropped, drops = self.float_bytes + 1, settings.use_lora and settings.lora_dropout  # a copy and its mask
+        if drops:
+            total += (1 if is_fused else dropped) * sum(p.inputs for p in learning.values())
+        if is_fused or not drops:  # siblings share one input
             inputs = {
-                (is_mlp(path), p.inputs, p.outputs == hidden and "q_" not in path) for path, p in learning.items()
+                (is_mlp(path), p.inputs, p.outputs == hidden and "q_" not in path)
+                for path, p in learning.items()
+                if not (is_fused and path in ends)
             }
             total += self.float_bytes * sum(width for _, width, _ in inputs)
         total += self.float_bytes * settings.lora_rank * len(learning) if settings.use_lora else 4 * layer.normed_width
@@ -226,6 +233,8 @@ class MemoryModel:
         model = self.architecture
         if layout.packing == "none":
             return layout.pack_tokens * model.vocabulary * (8 + self.float_bytes)  # logits, log-softmax and a gradient
+        if self.device == "cpu" and self.precision == "fp32" and self.settings.use_lora:
+            return 4 * 4 * layout.pack_tokens * model.hidden  # its logits exist only in small tiles
         gradients = 0 if self.settings.use_lora else 4 * model.hidden * model.vocabulary
         return 8 * min(HEAD_ROWS[self.device], layout.pack_tokens) * model.vocabulary + gradients
 
