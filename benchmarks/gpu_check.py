@@ -37,9 +37,12 @@ _TWINS = {"qwen3-4b": "none", "glm47-flash": "4bit", "devstral-123b": "8bit"}
 _PACK_TOKENS, _EXACT = 1024, 1e-4
 
 
-def check_twin(key: str) -> dict[str, Any]:
+def check_twin(key: str, precision: str | None) -> dict[str, Any]:
     """In half precision, the fast path may be twice as far from the fp32 reference as stock code is."""
-    draw, flags = random.Random(0), {"base_model": str(twin_folder(key)), "quantization": _TWINS[key]}
+    draw, flags = (
+        random.Random(0),
+        {"base_model": str(twin_folder(key)), "quantization": _TWINS[key], "precision": precision},
+    )
     rows = random_rows(draw, [400, 350, 520], VOCABULARY, shared=300) + random_rows(draw, [40, 333, 190], VOCABULARY)
 
     def stepper(**changes: Any) -> Stepper:
@@ -106,6 +109,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="make gpu-check", description=__doc__)
     parser.add_argument("--json", type=Path, default=Path("gpu-check.json"), help="where the findings go")
     parser.add_argument("--twin", action="append", choices=list(_TWINS), help="only this one; repeatable")
+    parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], help="for the twins (the hardware's best)")
     arguments = parser.parse_args()
     machine, started = this_machine(), time.monotonic()
     os.environ.setdefault("DS_ACCELERATOR", machine.device)
@@ -118,8 +122,8 @@ def main() -> None:
         "checks": {},
     }
     with tempfile.TemporaryDirectory() as folder:
-        checks = {key: partial(check_twin, key) for key in arguments.twin or _TWINS}
-        checks["speed and memory"] = partial(time_real_shape, Path(folder), machine.device == "cuda")  # type: ignore[arg-type]
+        checks = {key: partial(check_twin, key, arguments.precision) for key in arguments.twin or _TWINS}
+        checks["speed and memory"] = partial(time_real_shape, Path(folder), machine.device == "cuda")
         for name, check in checks.items():
             try:
                 found = check()

@@ -104,7 +104,8 @@ def compare(name: str, flags: dict[str, Any], arguments: argparse.Namespace) -> 
         plans[UNSLOTH] = plan
     elif plan.machine.device == "cuda":
         print("  Unsloth is left out, since it is not installed (make setup-unsloth).")
-    rate, results = matmul_rate(plan.machine.device, DTYPES[plan.model.precision]), {}
+    rate = matmul_rate(plan.machine.device, DTYPES[plan.model.precision])
+    results: dict[str, list[StepResult]] = {}
     for group in [{name: own} for name, own in plans.items()] if arguments.one_at_a_time else [plans]:
         results |= race(group, steps, arguments.every_step)
     rate = max(rate, matmul_rate(plan.machine.device, DTYPES[plan.model.precision]))

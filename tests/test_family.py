@@ -31,9 +31,10 @@ def script(capsys, monkeypatch):
 @pytest.fixture
 def overfitting(tmp_path):
     """The model first learns the answers' form, and then the training rows, which the others contradict."""
-    for split, word in (("train", "yes"), ("valid", "no"), ("test", "no")):
-        write_rows(tmp_path / f"split/{split}.jsonl", [chat(f"{split} {n}", f"I say {word} {word}") for n in range(4)])
+    for split, word in (("train", "+"), ("valid", "#"), ("test", "#")):
+        write_rows(tmp_path / f"split/{split}.jsonl", [chat(f"{split} {n}", f"I say {word * 12}") for n in range(4)])
     flags = ("--data", tmp_path / "split", "--keep-best", "--eval-steps", 1, "--max-steps", 14, "--grad-accum", 1)
+    flags += ("--lr", 3e-3)  # at ten times this, rounding decides which step is the best
     return (*flags, "--schedule", "constant", "--warmup-ratio", 0, "--keep-checkpoints", 1, "--save-steps", 6)
 
 
@@ -53,7 +54,9 @@ def test_variants_and_stages_have_folders_of_their_own(script, tmp_path):
     assert (tmp_path / "checkpoints/zen-nano-base/model.safetensors").exists()
 
 
-@pytest.mark.parametrize("flags", [("--lr", 3e-2), ("--lr", 3e-2, "--backend", "mlx"), ("--lr", 1e-2, "--no-use-lora")])
+@pytest.mark.parametrize(
+    "flags", [("--lora-dropout", 0), ("--lora-dropout", 0, "--backend", "mlx"), ("--no-use-lora",)]
+)
 def test_the_result_is_the_best_checkpoint(train, overfitting, tmp_path, flags):
     train(*overfitting, *flags, "--report-to", "none").succeeded()
     run = tmp_path / "run"
@@ -68,7 +71,18 @@ def test_the_result_is_the_best_checkpoint(train, overfitting, tmp_path, flags):
 
 @pytest.mark.parametrize("sharding", ["zero3", "fsdp"])
 def test_sharded_ranks_go_back_to_the_best(twin, overfitting, tmp_path, sharding):
-    flags = ("--base-model", twin, "--quantization", "none", "--lr", 3e-2, "--report-to", "none", "--batch-size", 2)
+    flags = (
+        "--base-model",
+        twin,
+        "--quantization",
+        "none",
+        "--lora-dropout",
+        0,
+        "--report-to",
+        "none",
+        "--batch-size",
+        2,
+    )
     assert run_ranks(*overfitting, *flags, "--sharding", sharding, "--output-dir", "run") == [0, 0]
     best = record_of(tmp_path / "run")["best_step"]
     assert best < 14 and distance(weights_of(tmp_path / "run"), weights_of(tmp_path / f"run/checkpoint-{best}")) == 0

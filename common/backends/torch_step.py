@@ -88,6 +88,7 @@ class Stepper:
                 layer.register_forward_pre_hook(lambda *_: return_freed_memory())
 
     def _spare_layers(self) -> None:
+        layer: Any
         for number, layer in enumerate(reversed(decoder_layers(self._engine.model))):
             if hasattr(layer, "gradient_checkpointing"):
                 layer.gradient_checkpointing = number >= self.plan.layout.spared_layers

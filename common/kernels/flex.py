@@ -21,7 +21,7 @@ BLOCK = 128
 @cache
 def _compiled() -> Callable[..., Any]:
     # With fullgraph, a failure is an error. Without it, torch would go on with a kernel of quadratic memory.
-    return torch.compile(flex_attention, dynamic=False, fullgraph=True, recompile_limit=32)
+    return torch.compile(flex_attention, dynamic=False, fullgraph=True, recompile_limit=32)  # type: ignore[call-overload]
 
 
 def attend(
@@ -67,6 +67,5 @@ def block_mask(pack: Pack, padded: int, window: int | None, device: torch.device
     names = [
         f"{kind}{side}_{table}" for side in ("kv", "q") for kind in ("", "full_") for table in ("num_blocks", "indices")
     ]
-    return BlockMask(
-        (padded, padded), **dict(zip(names, tables, strict=True)), BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees
-    )  # type: ignore[arg-type]
+    fields: dict[str, Any] = dict(zip(names, tables, strict=True))
+    return BlockMask((padded, padded), **fields, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)

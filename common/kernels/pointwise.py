@@ -48,7 +48,8 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 @cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compiled for any number of rows at once. Widths stay fixed, which gives better kernels."""
-    optimized = torch.compile(function, dynamic=False, recompile_limit=32)  # for each width and precision
+    # Each width and precision is a variant, and beyond the limit torch would stop compiling.
+    optimized = torch.compile(function, dynamic=False, recompile_limit=32)  # type: ignore[call-overload]
 
     def call(*arguments: Any) -> Any:
         own = [each.detach() if isinstance(each, Tensor) else each for each in arguments]

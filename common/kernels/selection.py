@@ -1,7 +1,7 @@
 """Finds the parts of a model that have a faster kernel, checks each kind once, and swaps them in for a step."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -26,6 +26,7 @@ from .projections import Shared, Siblings, gated_mlp, is_frozen_linear
 from .self_check import Checker
 
 _ROWS = 24
+_COMPILED, _PLAIN, _EITHER = (True,), (False,), (True, False)
 _READING_ONE_INPUT = (("q_proj", "k_proj", "v_proj"), ("q_a_proj", "kv_a_proj_with_mqa"))
 _GATED_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
@@ -36,7 +37,7 @@ class Kernels:
     def __init__(self, model: PreTrainedModel, settings: Settings, compute: Compute, layout: Layout) -> None:
         self._model, self._settings, self._compute, self._layout = model, settings, compute, layout
         self._level, self._checker = kernels_for(settings, compute.device.type), Checker(compute)
-        self._verdicts: dict[Hashable, Pointwise | None] = {}
+        self._verdicts: dict[object, Pointwise | None] = {}
         self._swaps: list[tuple[Any, str, Any]] = []
         self.in_use: dict[str, bool] = {}
         self.failures: list[str] = []
@@ -67,18 +68,17 @@ class Kernels:
         with ExitStack() as stack:
             for owner, name, fast in swaps:
                 own = vars(owner)
-                stack.callback(own.__setitem__, name, own[name]) if name in own else stack.callback(own.pop, name)
+                stack.callback(partial(own.__setitem__, name, own[name]) if name in own else partial(own.pop, name))
                 own[name] = fast
             yield
 
     def _checked(
-        self, name: str, kind: Hashable, why_not: Callable[[Pointwise], str | None], plainest: bool | None = False
+        self, name: str, kind: object, why_not: Callable[[Pointwise], str | None], forms: Sequence[bool] = _EITHER
     ) -> Pointwise | None:
-        """The compiled kernel, or else the plain one, or None. With `plainest` None or True, one of them is tried."""
+        """The first of the kernel's forms that passes, if any does."""
         if (name, kind) not in self._verdicts:
             self._verdicts[name, kind] = None
-            attempts = [True] * (self._level == "compiled" and plainest is not None) + [False] * (not plainest)
-            for compiles in attempts:
+            for compiles in (form for form in forms if self._level == "compiled" or not form):
                 if (reason := why_not(Pointwise(compiles))) is None:
                     self._verdicts[name, kind], self.in_use[name] = Pointwise(compiles), compiles
                     break
@@ -132,19 +132,18 @@ class Kernels:
     def _swap_attention_projections(self, module: Any) -> None:
         if not hasattr(module, "o_proj"):
             return
+
+        def why_not(siblings: Siblings, _: Pointwise) -> str | None:
+            return self._why_not_layers(siblings, lambda rows: [layer(rows) for layer in siblings.layers], siblings)
+
         left = dict(module.named_children())
         for names in (*_READING_ONE_INPUT, *((name,) for name in left)):
-            if left.keys() >= set(names) and (siblings := self._siblings(module, names)) and siblings.factors:
-
-                def stock(inputs: Tensor, layers: Sequence[Any] = siblings.layers) -> list[Tensor]:
-                    return [layer(inputs) for layer in layers]
-
-                why_not = partial(self._why_not_layers, siblings, stock, siblings)
-                if self._checked("adapter", _kind(siblings), lambda _, why_not=why_not: why_not(), plainest=None):  # type: ignore[misc]
-                    shared = Shared(siblings)
-                    self._swaps += [
-                        (left.pop(name), "forward", partial(shared.call, n)) for n, name in enumerate(names)
-                    ]
+            siblings = self._siblings(module, names) if left.keys() >= set(names) else None
+            if siblings is None or not siblings.factors:
+                continue
+            if self._checked("adapter", _kind(siblings), partial(why_not, siblings), forms=_PLAIN):
+                shared = Shared(siblings)
+                self._swaps += [(left.pop(name), "forward", partial(shared.call, n)) for n, name in enumerate(names)]
 
     def _siblings(self, module: Any, names: Sequence[str]) -> Siblings | None:
         """Sharded weights are gathered by hooks on each layer's own call, so those layers cannot be joined."""
@@ -171,13 +170,13 @@ class Kernels:
 
     def _swap_rotation(self, modules: list[Any]) -> None:
         config = self._model.config.get_text_config()
-        for kind in {type(module) for module in modules if hasattr(module, "head_dim")}:
+        for kind, width in {type(module): module.head_dim for module in modules if hasattr(module, "head_dim")}.items():
             source = sys.modules[kind.__module__]
             if (stock := getattr(source, "apply_rotary_pos_emb", None)) is None or hasattr(config, "kv_lora_rank"):
                 continue
 
-            def why_not(kernels: Pointwise, stock: Any = stock, kind: type = kind) -> str | None:
-                heads, width = self._heads()[:2], next(module.head_dim for module in modules if type(module) is kind)
+            def why_not(kernels: Pointwise, stock: Any = stock, width: int = width) -> str | None:
+                heads = self._heads()[:2]
                 pair = [self._checker.random(1, _ROWS, count, width) for count in heads]
                 angles = self._checker.random(1, _ROWS, width // 2).detach().repeat(1, 1, 2)
                 arguments = [*(each.transpose(1, 2) for each in pair), angles.cos(), angles.sin()]
@@ -197,7 +196,7 @@ class Kernels:
                 [],
             )
 
-        if kernels := self._checked("loss", None, why_not, plainest=True):
+        if kernels := self._checked("loss", None, why_not, forms=_COMPILED):
             self.softmax = partial(kernels.run, softmax_with_log_sums)
 
     def _swap_experts(self, groups: list[ExpertGroup]) -> None:
@@ -215,7 +214,7 @@ class Kernels:
 
         for group in groups:
             shape = group.codec.shape[1:]
-            if self._checked("product of experts", shape, partial(why_not, shape), plainest=True):
+            if self._checked("product of experts", shape, partial(why_not, shape), forms=_COMPILED):
                 self._swaps.append((group, "multiply", group.multiply_at_once))
 
     def _try_flex(self) -> None:
@@ -232,13 +231,14 @@ class Kernels:
         learns = self._compute.device.type == "cuda"  # elsewhere FlexAttention has no backward pass
         inputs = [(leaf if learns else leaf.detach()).transpose(1, 2) for leaf in leaves]
         window = getattr(self._model.config.get_text_config(), "sliding_window", None)
-        arguments = (*inputs, attention.Tree(pack, self._compute.device), width**-0.5, window)
+        arguments: Any = (*inputs, attention.Tree(pack, self._compute.device), width**-0.5, window)
         fast, stock = partial(flex.attend, tokens, *arguments), partial(attention.attend, *arguments)
 
         def why_not(_: Pointwise) -> str | None:
-            return self._checker.why_different(fast, stock, leaves * learns)
+            in_training = self._checker.why_different(fast, stock, leaves) if learns else None
+            return in_training or self._checker.why_different(fast, stock, [])  # validation has a kernel of its own
 
-        self._has_flex = bool(self._checked("attention", None, why_not, plainest=True))
+        self._has_flex = bool(self._checked("attention", None, why_not, forms=_COMPILED))
 
     def _heads(self) -> tuple[int, int, int, int]:
         """Of queries and of keys, and the widths of a key and a value."""
@@ -254,5 +254,5 @@ def _gated(module: Any, kernels: Pointwise, inputs: Tensor) -> Tensor:
     return module.down_proj(kernels.gate(module.gate_proj(inputs), module.up_proj(inputs)))
 
 
-def _kind(siblings: Siblings) -> Hashable:
+def _kind(siblings: Siblings) -> object:
     return tuple((type(layer), layer.in_features, layer.out_features) for layer in siblings.layers)
