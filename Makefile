@@ -10,7 +10,7 @@ FLAGS = $(call flag,--data,DATA) $(call flag,--output-dir,OUTPUT) $(call flag,--
 	$(call flag,--master-addr,MASTER_ADDR) $(call flag,--master-port,MASTER_PORT) $(if $(filter-out 0,$(TINY)),--tiny) $(ARGS)
 
 .PHONY: help setup setup-dev setup-unsloth setup-gguf setup-eval demo 4b coder-flash coder-max family all-models smoke test \
-	test-integration test-autotrain lint soak bench bench-length gpu-check bench-data bench-resume bench-load bench-plan
+	test-integration test-autotrain lint soak bench bench-length bench-merge gpu-check bench-data bench-resume bench-load bench-plan
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' Makefile
@@ -79,6 +79,9 @@ gpu-check: setup ## Check the CUDA path, the plan and the speed on this GPU, off
 
 bench-length: setup-dev ## Measure a step's memory from 800 to 8,000 tokens in a sequence
 	@$(BIN)/python -m benchmarks.length $(ARGS)
+
+bench-merge: setup ## Measure the memory of a merged export, on each twin
+	@$(BIN)/python -m benchmarks.merging $(ARGS)
 
 bench-data: setup ## Time the start of a run on 3.35 million generated rows
 	@$(BIN)/python -m benchmarks.data_scale $(ARGS)

@@ -16,7 +16,7 @@ from common.twins.configs import twin_config
 from common.twins.writing import write_twin
 
 _LENGTHS = (384, 1536)
-_COMMAND = (sys.executable, "-m", "common.cli")
+COMMAND = (sys.executable, "-m", "common.cli")
 _WIDE = {"vocab_size": 32000, "hidden_size": 1024, "num_attention_heads": 16, "head_dim": 64, "num_hidden_layers": 8}
 _ROUTED = {"n_routed_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 512, "q_lora_rank": 256}
 
@@ -31,13 +31,13 @@ def write_rows(path: Path, base_model: str, length: int) -> None:
             print(json.dumps({"text": tokenizer.decode(ids[: length - 4])}), file=file)
 
 
-def peak_gib(flags: list[str]) -> float:
+def peak_gib(flags: list[str], command: str = "train") -> float:
     """A child's high-water mark starts at its parent's, so a small process stands between."""
     watcher = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL); "
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    peak = int(subprocess.check_output([sys.executable, "-c", watcher, *_COMMAND, "train", *flags]))
+    peak = int(subprocess.check_output([sys.executable, "-c", watcher, *COMMAND, command, *flags]))
     return peak * (1 if sys.platform == "darwin" else 1024) / GIB
 
 
@@ -61,7 +61,7 @@ def main() -> None:
             for length in arguments.lengths:
                 flags = ["--base-model", str(model), *options.split(), "--precision", "fp32", "--max-steps", "2"]
                 flags += ["--max-seq-length", str(length), "--batch-size", "1", "--grad-accum", "1"]
-                plan = json.loads(subprocess.check_output([*_COMMAND, "plan", "--json", *flags]))
+                plan = json.loads(subprocess.check_output([*COMMAND, "plan", "--json", *flags]))
                 write_rows(folder / "text.jsonl", str(model), length)
                 data = ["--data", str(folder / "text.jsonl"), "--val-split", "0", "--report-to", "none"]
                 peak = peak_gib([*flags, *data, "--output-dir", str(folder / "run"), "--overwrite"])
