@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 import torch
 
+from common.config import Precision
+from common.kernels import onednn
+from common.modeling.device import Compute, multiply
 from common.planner.architecture import Architecture
 
 
@@ -48,13 +51,15 @@ def _peak_resident() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def matmul_rate(device: str, dtype: torch.dtype) -> float:
-    """Operations a second, at best, on square matrices that are already in memory."""
+def matmul_rate(device: str, precision: Precision) -> float:
+    """Operations a second, at best and through the faster library, on square matrices that are already in memory."""
+    compute = Compute(torch.device(device), precision)
+    product = onednn.product if onednn.is_faster(compute) else multiply
     size, meter, times = 8192 if device == "cuda" else 1536, Meter(device), []
-    first, second, product = torch.randn(3, size, size, dtype=dtype, device=device)
+    first, second = torch.randn(2, size, size, dtype=compute.dtype, device=device)
     for _ in range(12):
         meter.start()
-        torch.mm(first, second, out=product)
+        product(first, second)
         meter.stop()
         times.append(meter.seconds)
     return 2 * size**3 / min(times)

@@ -72,7 +72,7 @@ def time_real_shape(folder: Path, is_full_size: bool) -> dict[str, Any]:
         _free()
     setting, stock = _time_peft(plan, config, weights, steps, compute)
 
-    tokens, rate = length * settings.global_batch, matmul_rate(compute.device.type, compute.dtype)
+    tokens, rate = length * settings.global_batch, matmul_rate(compute.device.type, compute.precision)
     seconds = {
         name: median(each.seconds for each in results[1:]) for name, results in (("ours", ours), ("peft", stock))
     }

@@ -27,7 +27,6 @@ from common.dataset.packing import pack_sequences
 from common.dataset.training_data import TrainingData
 from common.errors import UserError
 from common.hardware import GIB, is_installed
-from common.modeling.device import DTYPES
 from common.planner.plan import Plan
 from common.recipes import resolve
 from common.twins.configs import twin_config
@@ -104,11 +103,11 @@ def compare(name: str, flags: dict[str, Any], arguments: argparse.Namespace) -> 
         plans[UNSLOTH] = plan
     elif plan.machine.device == "cuda":
         print("  Unsloth is left out, since it is not installed (make setup-unsloth).")
-    rate = matmul_rate(plan.machine.device, DTYPES[plan.model.precision])
+    rate = matmul_rate(plan.machine.device, plan.model.precision)
     results: dict[str, list[StepResult]] = {}
     for group in [{name: own} for name, own in plans.items()] if arguments.one_at_a_time else [plans]:
         results |= race(group, steps, arguments.every_step)
-    rate = max(rate, matmul_rate(plan.machine.device, DTYPES[plan.model.precision]))
+    rate = max(rate, matmul_rate(plan.machine.device, plan.model.precision))
     return summarize(name, plan, steps[1:], results, rate)
 
 

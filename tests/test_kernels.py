@@ -1,5 +1,6 @@
 """The faster kernels, beyond what test_tree.py holds them to on every architecture."""
 
+import itertools
 import json
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from common.dataset.packing import pack_sequences
-from common.kernels import flex, pointwise
+from common.kernels import flex, onednn, pointwise
 from common.kernels.projections import Siblings
 from common.modeling.attention import tree_attention
 from common.modeling.lora import Adapter
@@ -16,12 +17,20 @@ from common.recipes import resolve
 
 from .helpers import column, distance, record_of, run_python, weights_of
 from .small_models import make_model
-from .test_tree import adapted, kernels_of, loss_and_gradients, random_tree, with_trained_adapter
+from .test_tree import (
+    adapted,
+    assert_equals_reference,
+    kernels_of,
+    loss_and_gradients,
+    random_tree,
+    with_trained_adapter,
+)
 
 STEPS = ("--max-steps", 3, "--lora-dropout", 0, "--lr", 1e-3, "--report-to", "none")
 
 
-def test_each_kernel_is_found_and_only_used_inside_a_step():
+def test_each_kernel_is_found_and_only_used_inside_a_step(monkeypatch):
+    monkeypatch.setattr(onednn, "is_faster", lambda _: False)
     model = adapted(make_model("qwen3"))
     before = [dict(vars(module)) for module in model.modules()]
     kernels = kernels_of(model)
@@ -62,6 +71,36 @@ def test_with_dropout_the_kernels_draw_the_stock_layers_masks():
             torch.manual_seed(0)
             found.append(loss_and_gradients(model, [tree_loss(model, pack)])[1])
     assert distance(*found) < 1e-5
+
+
+@pytest.fixture
+def onednn_always(monkeypatch):
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("This torch has no oneDNN.")
+    monkeypatch.setattr(onednn, "is_faster", lambda _: True)
+    monkeypatch.setattr(onednn, "_LEAST_WORK", 0)
+
+
+@pytest.mark.parametrize(("rows", "inner", "columns"), [(40, 24, 8), (8, 24, 40), (1, 24, 1), (40, 1, 8)])
+def test_onednn_multiplies_matrices_of_any_strides(onednn_always, rows, inner, columns):
+    def layouts(height, width):
+        return torch.randn(height, width), torch.randn(width, height).T, torch.randn(height, 2 * width)[:, width:]
+
+    torch.manual_seed(0)
+    for first, second, total in itertools.product(
+        layouts(rows, inner), layouts(inner, columns), layouts(rows, columns)
+    ):
+        torch.testing.assert_close(onednn.product(first, second), first @ second)
+        expected = first @ second + total
+        assert onednn.product(first, second, total) is total
+        torch.testing.assert_close(total, expected)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+def test_gradients_through_onednn_equal_the_references(onednn_always, model_type):
+    model = adapted(make_model(model_type))
+    assert kernels_of(model).product is onednn.product
+    assert_equals_reference(model, random_tree(0), pack_tokens=150)
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])

@@ -93,7 +93,8 @@ def assert_equals_reference(model, sequences, pack_tokens=10_000):
     expected_loss, expected = loss_and_gradients(model, (reference_loss(model, s) for s in sequences))
     with tree_attention(model), kernels.swapped_in(pack_tokens):
         packs = pack_sequences(sequences, pack_tokens)
-        loss, gradients = loss_and_gradients(model, (tree_loss(model, pack) for pack in packs))
+        losses = (tree_loss(model, pack, product=kernels.product) for pack in packs)
+        loss, gradients = loss_and_gradients(model, losses)
         with torch.no_grad():
             assert sum(tree_loss(model, pack).item() for pack in packs) == pytest.approx(expected_loss, rel=1e-4)
     assert loss == pytest.approx(expected_loss, rel=1e-4)

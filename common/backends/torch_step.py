@@ -122,7 +122,7 @@ class Stepper:
 
     def _loss(self, piece: Pack | TokenSequence, weight: float, model: PreTrainedModel) -> Tensor:
         if isinstance(piece, Pack):
-            return tree_loss(model, piece, weight, self.kernels.softmax)
+            return tree_loss(model, piece, weight, self.kernels.softmax, self.kernels.product)
         return weight * reference_loss(model, piece)
 
     def _attention(self) -> ExitStack:

@@ -1,6 +1,7 @@
 """Frozen linear layers that read one input, with their adapters, as one node of the graph.
 
-Every product is added into a result that is already there, and siblings' first factors are multiplied at once.
+Siblings' first factors are multiplied at once. The adapter's narrow product goes first and the large one is added to
+it: a narrow product that added would spend its time on reading the total.
 """
 
 from collections.abc import Sequence
@@ -10,8 +11,8 @@ from typing import Any
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
+from ..modeling.device import Product, multiply
 from ..modeling.dropout import draw_mask, masked
 from ..modeling.quantization import QuantizedLinear
 from .pointwise import Pointwise
@@ -23,8 +24,8 @@ def is_frozen_linear(layer: Any) -> bool:
 
 
 class Siblings:
-    def __init__(self, layers: Sequence[Any], dropout: float) -> None:
-        self.layers, self._dropout = layers, dropout
+    def __init__(self, layers: Sequence[Any], dropout: float, product: Product = multiply) -> None:
+        self.layers, self._dropout, self._product = layers, dropout, product
         self._bases = [getattr(layer, "base_layer", layer) for layer in layers]
         self._adapted = {number: layer for number, layer in enumerate(layers) if isinstance(layer, LoraLayer)}
         first = self._bases[0]
@@ -46,20 +47,19 @@ class Siblings:
     def forward(self, inputs: Tensor) -> tuple[list[Tensor], list[Tensor], float]:
         """The outputs, and what `backward` needs besides the inputs: some tensors, and the adapters' scale."""
         if not self._adapted:
-            return [linear(inputs, _matrix(base), base.bias) for base in self._bases], [], 0.0
+            return [self._frozen(base, inputs, None) for base in self._bases], [], 0.0
         downs, ups = self._factors_as_computed()
         scale, masks = self._scale, []
         if self._dropout and self.layers[0].training:
             drawn = [draw_mask(inputs, self._dropout) for _ in downs]
             scale, masks = scale * drawn[0][1], [mask for mask, _ in drawn]
-            narrow = torch.cat([linear(masked(inputs, m), down) for m, down in zip(masks, downs, strict=True)], dim=1)
+            pairs = zip(masks, downs, strict=True)
+            narrow = torch.cat([self._product(masked(inputs, mask), down.T) for mask, down in pairs], dim=1)
         else:
-            narrow = linear(inputs, torch.cat(downs))
+            narrow = self._product(inputs, torch.cat(downs).T)
         each = zip(self._adapted, narrow.mul_(scale).chunk(len(ups), dim=1), ups, strict=True)
-        changes, outputs = {number: own @ up.T for number, own, up in each}, []
-        for number, base in enumerate(self._bases):
-            output = _added(changes.get(number), inputs, _matrix(base).T)
-            outputs.append(output if base.bias is None else output.add_(base.bias))
+        changes = {number: self._product(own, up.T) for number, own, up in each}
+        outputs = [self._frozen(base, inputs, changes.pop(number, None)) for number, base in enumerate(self._bases)]
         return outputs, [narrow, *masks], scale
 
     def backward(
@@ -72,17 +72,18 @@ class Siblings:
 
     def narrow_grad(self, grads: Sequence[Tensor], scale: float) -> Tensor | None:
         pairs = zip(self._adapted, self._factors_as_computed()[1], strict=True)
-        return torch.cat([grads[number] @ up for number, up in pairs], dim=1).mul_(scale) if self._adapted else None
+        parts = [self._product(grads[number], up) for number, up in pairs]
+        return torch.cat(parts, dim=1).mul_(scale) if parts else None
 
     def inputs_grad(self, grads: Sequence[Tensor], narrow_grad: Tensor | None, kept: Sequence[Tensor]) -> Tensor:
         downs, masks, total = self._factors_as_computed()[0], kept[1:], None
         if narrow_grad is not None and masks:
             each = zip(narrow_grad.chunk(len(downs), dim=1), downs, masks, strict=True)
-            total = reduce(Tensor.add_, (masked(own @ down, mask) for own, down, mask in each))
+            total = reduce(Tensor.add_, (masked(self._product(own, down), mask) for own, down, mask in each))
         elif narrow_grad is not None:
-            total = narrow_grad @ torch.cat(downs)
+            total = self._product(narrow_grad, torch.cat(downs))
         for grad, base in zip(grads, self._bases, strict=True):
-            total = _added(total, grad, _matrix(base))
+            total = self._product(grad, _matrix(base), total)
         assert total is not None
         return total
 
@@ -94,11 +95,15 @@ class Siblings:
         (narrow, *masks), count = kept, len(self._adapted)
         if masks:
             pairs = zip(narrow_grad.chunk(count, dim=1), masks, strict=True)
-            downs = [(masked(inputs, mask).T @ own).T for own, mask in pairs]
+            downs = [self._product(masked(inputs, mask).T, own).T for own, mask in pairs]
         else:
-            downs = list((inputs.T @ narrow_grad).T.chunk(count))
-        ups = [grads[number].T @ own for number, own in zip(self._adapted, narrow.chunk(count, dim=1), strict=True)]
-        return downs + ups
+            downs = list(self._product(inputs.T, narrow_grad).T.chunk(count))
+        each = zip(self._adapted, narrow.chunk(count, dim=1), strict=True)
+        return downs + [self._product(grads[number].T, own) for number, own in each]
+
+    def _frozen(self, base: Any, inputs: Tensor, change: Tensor | None) -> Tensor:
+        output = self._product(inputs, _matrix(base).T, change)
+        return output if base.bias is None else output.add_(base.bias)
 
     def _factors_as_computed(self) -> tuple[list[Tensor], list[Tensor]]:
         factors = [factor.to(self.dtype) for factor in self.factors]
@@ -125,11 +130,6 @@ def gated_mlp(entry: Siblings, exit: Siblings, kernels: Pointwise, inputs: Tenso
     rows = inputs.flatten(0, -2).to(entry.dtype)
     output = _GatedMlp.apply(rows, entry, exit, kernels, *entry.factors, *exit.factors)
     return output.unflatten(0, inputs.shape[:-1])
-
-
-def _added(total: Tensor | None, first: Tensor, second: Tensor) -> Tensor:
-    """A large product adds at no cost, and a narrow one would spend its time on the total. So that goes first."""
-    return first @ second if total is None else total.addmm_(first, second)
 
 
 def _matrix(base: Any) -> Tensor:

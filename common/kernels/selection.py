@@ -15,12 +15,12 @@ from ..console import warn
 from ..dataset.conversation import TokenSequence
 from ..dataset.packing import pack_sequences
 from ..modeling import attention
-from ..modeling.device import Compute
+from ..modeling.device import Compute, Product, multiply
 from ..modeling.experts import ExpertGroup
 from ..modeling.loss import softmax_with_log_sums
 from ..modeling.skeleton import decoder_layers
 from ..planner.memory import Layout, kernels_for
-from . import flex
+from . import flex, onednn
 from .pointwise import Pointwise
 from .projections import Shared, Siblings, gated_mlp, is_frozen_linear
 from .self_check import Checker
@@ -42,11 +42,13 @@ class Kernels:
         self.in_use: dict[str, bool] = {}
         self.failures: list[str] = []
         self.softmax: Callable[..., Any] = softmax_with_log_sums
+        self.product: Product = multiply
         self._has_flex = False
         if self._level == "stock" or layout.packing != "tree":
             return
         was_training = model.training
         model.eval()
+        self._try_onednn()
         inside = list(decoder_layers(model).modules())
         for module in model.get_decoder().modules():
             self._swap_norm(module)
@@ -85,6 +87,21 @@ class Kernels:
                 self.failures.append(f"The {'compiled' if compiles else 'fused'} {name} failed its check ({reason})")
                 warn(f"{self.failures[-1]}, so a slower exact one is used.")
         return self._verdicts[name, kind]
+
+    def _try_onednn(self) -> None:
+        def why_not(_: Pointwise) -> str | None:
+            first, second, total = (self._checker.random(*shape) for shape in ((512, 192), (192, 128), (512, 128)))
+            cases = [(first, second), (first.T, total), (total, second.T)]
+            return self._checker.why_different(
+                lambda: [onednn.product(first, second, total.clone()), *(onednn.product(*case) for case in cases)],
+                lambda: [first @ second + total, *(multiply(*case) for case in cases)],
+                [],
+            )
+
+        if self._settings.use_lora and onednn.is_faster(self._compute):
+            onednn.limit_caches()
+            if self._checked("matrix product", None, why_not, forms=_PLAIN):
+                self.product = onednn.product
 
     def _swap_norm(self, module: Any) -> None:
         if not (type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")):
@@ -150,7 +167,7 @@ class Kernels:
         layers = [getattr(module, name) for name in names]
         if self._layout.shards_weights or not all(map(is_frozen_linear, layers)):
             return None
-        return Siblings(layers, self._settings.lora_dropout)
+        return Siblings(layers, self._settings.lora_dropout, self.product)
 
     def _why_not_layers(
         self, fast: Callable[[Tensor], Any], stock: Callable[[Tensor], Any], *parts: Siblings

@@ -1,5 +1,6 @@
 """A device, and the precision of the arithmetic on it."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from ..console import warn
 from ..errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+Product = Callable[..., torch.Tensor]  # as `multiply`
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,11 @@ class Compute:
             return torch.autocast(self.device.type, enabled=False)
         # The cache would keep a copy of every trained weight until the pass ends, whatever was sharded.
         return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
+
+
+def multiply(first: torch.Tensor, second: torch.Tensor, total: torch.Tensor | None = None) -> torch.Tensor:
+    """The product of two matrices, added into `total` if there is one."""
+    return first @ second if total is None else total.addmm_(first, second)
 
 
 def input_device(model: Any) -> torch.device:

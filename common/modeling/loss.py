@@ -13,7 +13,7 @@ from ..dataset.conversation import IGNORED_LABEL, TokenSequence
 from ..dataset.packing import Pack
 from ..planner.memory import HEAD_ROWS
 from .attention import Tree
-from .device import input_device, upload
+from .device import Product, input_device, multiply, upload
 
 _TILE_ROWS, _TILE_TOKENS = 2048, 528  # fits a CPU's cache, and its rows do not collide there as a power of two's do
 
@@ -57,7 +57,11 @@ def softmax_with_log_sums(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def tree_loss(
-    model: PreTrainedModel, pack: Pack, weight: float = 1.0, softmax: Softmax = softmax_with_log_sums
+    model: PreTrainedModel,
+    pack: Pack,
+    weight: float = 1.0,
+    softmax: Softmax = softmax_with_log_sums,
+    product: Product = multiply,
 ) -> Tensor:
     """`weight` times the pack's loss."""
     hidden = tree_hidden_states(model, pack).index_select(0, upload(pack.labelled_nodes, input_device(model)))
@@ -66,7 +70,7 @@ def tree_loss(
     def loss(hidden: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         is_plain = bias is None and matrix.dtype == torch.float32 and not (learns and matrix.requires_grad)
         if is_plain and hidden.device.type == "cpu" and not torch.is_autocast_enabled("cpu"):
-            return _TiledHead.apply(hidden, matrix, _chunks(pack, hidden.device, _TILE_ROWS), learns)
+            return _TiledHead.apply(hidden, matrix, _chunks(pack, hidden.device, _TILE_ROWS), product, learns)
         chunks = _chunks(pack, hidden.device, HEAD_ROWS[hidden.device.type])
         return _ChunkedHead.apply(hidden, matrix, bias, chunks, softmax, learns)
 
@@ -146,18 +150,20 @@ class _TiledHead(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, matrix: Tensor, chunks: Iterator[_Chunk], learns: bool) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, matrix: Tensor, chunks: Iterator[_Chunk], product: Product, learns: bool
+    ) -> Tensor:
         total, ctx.gradient = hidden.new_zeros(()), torch.zeros_like(hidden)
         for span, counts, rows, targets, copies in chunks:
             own, expected = hidden[span], ctx.gradient[span]
             highest, sums = own.new_full((len(own), 1), -torch.inf), own.new_zeros(len(own), 1)
             for tile in matrix.split(_TILE_TOKENS):
-                scores = own @ tile.T
+                scores = product(own, tile.T)
                 before, highest = highest, torch.maximum(highest, scores.amax(dim=1, keepdim=True))
                 fading = (before - highest).exp_()
                 sums = sums * fading + scores.sub_(highest).exp_().sum(dim=1, keepdim=True)
                 if learns:
-                    expected.mul_(fading).addmm_(scores, tile)
+                    product(scores, tile, expected.mul_(fading))
             wanted = matrix[targets]
             total += copies @ ((highest + sums.log())[rows, 0] - torch.linalg.vecdot(own[rows], wanted))
             expected.mul_(counts[:, None] / sums).index_add_(0, rows, wanted * copies[:, None], alpha=-1)
@@ -166,4 +172,4 @@ class _TiledHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, total_grad: Tensor) -> tuple[Tensor | None, ...]:
         gradient, ctx.gradient = ctx.gradient, None
-        return gradient.mul_(total_grad), None, None, None
+        return gradient.mul_(total_grad), None, None, None, None
