@@ -165,7 +165,7 @@ class Run:
     def metrics(self) -> list[dict[str, Any]]:
         path = self.folder / _METRICS
         whole_lines = path.read_text().split("\n")[:-1] if path.exists() else []  # a kill can cut the last one
-        return [json.loads(line) for line in whole_lines]
+        return [json.loads(line) for line in whole_lines if line.strip()]
 
     def evaluation(self) -> dict[str, Any] | None:
         """What `eval` last found."""
@@ -264,7 +264,7 @@ class Run:
         if not path.is_file():
             return {}
         try:
-            record = json.loads(path.read_text())
+            record = json.loads(path.read_bytes())
             if (version := int(record["format_version"])) <= FORMAT_VERSION:
                 record["request"], record["status"] = dict(record["request"]), str(record["status"])
         except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:

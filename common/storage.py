@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import xxhash
@@ -42,6 +42,9 @@ def replace_text(path: Path, text: str) -> None:
 def seal(folder: Path) -> dict[str, str]:
     """Syncs all that is in the folder, and returns each file's checksum."""
     paths = sorted(folder.rglob("*"))
+    for path in folder.rglob("*.safetensors"):  # their library makes them private, and a server may be another user
+        with suppress(PermissionError):  # some mounts have no modes
+            path.chmod(folder.stat().st_mode & 0o666)
     for path in (*paths, folder):
         sync(path)
     return {path.relative_to(folder).as_posix(): hash_file(path) for path in paths if path.is_file()}

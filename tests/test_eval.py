@@ -15,7 +15,7 @@ from common.evaluation.names import claims_to_be, mentions, name_given
 from common.evaluation.tool_calls import answer_text, calling_turns
 from common.twins.tokenizers import family_and_template
 
-from .helpers import chat, column, trl_template, write_rows
+from .helpers import chat, column, run_python, trl_template, write_rows
 from .small_models import make_tokenizer
 
 QUICK = ("--max-steps", 3, "--lr", 3e-3, "--report-to", "none", "--batch-size", 4, "--grad-accum", 1)
@@ -201,3 +201,14 @@ def test_a_report_is_one_file_in_which_text_stays_text(cli, train, rows_file, tm
         file.writelines(json.dumps({"step": step, "loss": 1 / step}) + "\n" for step in range(6, 50_000))
     cli("report", "run").succeeded()
     assert (tmp_path / "run/report.html").stat().st_size < 50_000
+
+
+def test_a_run_can_be_read_by_another_user_in_another_locale(train, rows_file, tmp_path):
+    train("--data", rows_file.rename(tmp_path / "données.jsonl"), *QUICK).succeeded()
+    run = tmp_path / "run"
+    assert (run / "adapter_model.safetensors").stat().st_mode == (run / "adapter_config.json").stat().st_mode
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write("\n")
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    run_python("-m", "common.cli", "report", run, "--output", tmp_path / "page.html", **ascii_only).check_returncode()
+    assert "données.jsonl".encode() in (tmp_path / "page.html").read_bytes()

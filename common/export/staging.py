@@ -38,10 +38,6 @@ def staged(folder: Path) -> Iterator[tuple[Path, Path]]:
             made.mkdir()
             scratch.mkdir()
             yield made, scratch
-            for path in made.glob(
-                "*.safetensors"
-            ):  # their library makes them private, and a server may be another user
-                path.chmod(made.stat().st_mode & 0o666)
             _replace(folder, made, replaced)
         except KeyboardInterrupt:
             raise Stopped(f"Interrupted. Nothing was written to {folder}.") from None
