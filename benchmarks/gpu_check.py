@@ -28,6 +28,7 @@ from common.recipes import resolve
 from common.twins import twin_folder
 from common.twins.configs import VOCABULARY
 
+from .arguments import writable_file
 from .contenders import plan_here
 from .real_shape import time_real_shape
 from .stepping import RECIPE, open_stepper, random_rows
@@ -63,11 +64,12 @@ def check_twin(key: str, precision: str | None) -> dict[str, Any]:
     recompiled = graphs["unique_graphs"] - before
     # A step's end reads its loss and its gradient's norm, and each layer of experts reads how its tokens are routed.
     allowed_waits = 2 + sum(bool(layer.experts) for layer in fast.plan.model.architecture.layers)
+    kernels = {name: "compiled" if compiles else "fused" for name, compiles in fast.kernels.in_use.items()}
     is_exact = all(errors[name] <= allowed[name] for name in errors)
     return {
         "passed": is_exact and not fast.kernels.failures and not recompiled and (waits or 0) <= allowed_waits,
         **{"precision": fast.plan.model.precision, "relative_errors": errors, "allowed": allowed},
-        **{"kernels_and_whether_compiled": fast.kernels.in_use, "fallbacks": fast.kernels.failures},
+        **{"kernels": kernels, "fallbacks": fast.kernels.failures},
         **{"graphs_compiled_for_new_lengths": recompiled, "waits_for_the_gpu": waits, "allowed_waits": allowed_waits},
     }
 
@@ -107,8 +109,8 @@ def _count_waits(step: Callable[[], Any]) -> int | None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make gpu-check", description=__doc__)
-    parser.add_argument("--json", type=Path, default=Path("gpu-check.json"), help="where the findings go")
-    parser.add_argument("--twin", action="append", choices=list(_TWINS), help="only this one; repeatable")
+    parser.add_argument("--json", type=writable_file, default="gpu-check.json", help="where the findings go")
+    parser.add_argument("--twin", action="append", choices=list(_TWINS), help="leave out the other twins; repeatable")
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], help="for the twins (the hardware's best)")
     arguments = parser.parse_args()
     machine, started = this_machine(), time.monotonic()
@@ -137,6 +139,8 @@ def main() -> None:
             torch.compiler.reset()
             gc.collect()
             torch.cuda.empty_cache()
+    for name, found in findings["checks"].items():
+        print(f"{name}: {'passed' if found['passed'] else 'FAILED'}")
     print(f"{'Passed' if findings['passed'] else 'FAILED'} in {findings['seconds']} s. See {arguments.json}")
     sys.exit(not findings["passed"])
 

@@ -4,8 +4,10 @@ import argparse
 import random
 from contextlib import closing
 
+from common.errors import UserError
 from common.recipes import resolve
 
+from .arguments import at_least
 from .contenders import CHECKPOINTED, Contender, plan_here
 from .stepping import RECIPE, random_rows
 
@@ -15,11 +17,14 @@ _FEW_TOKENS = 8
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench-length", description=__doc__)
     parser.add_argument("--base-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--lengths", type=int, nargs="+", default=[800, 2500, 8000])
+    parser.add_argument("--lengths", type=at_least(10 * _FEW_TOKENS), nargs="+", default=[800, 2500, 8000])
     arguments = parser.parse_args()
-    for length in arguments.lengths:
+    try:
         settings = resolve(RECIPE, {"base_model": arguments.base_model, "gradient_checkpointing": True})
-        plan = plan_here(settings, length)
+        plans = {length: plan_here(settings, length) for length in arguments.lengths}
+    except UserError as error:
+        parser.exit(2, f"Error: {error}\n")
+    for length, plan in plans.items():
         steps = [
             random_rows(random.Random(0), [size], plan.model.architecture.vocabulary) for size in (_FEW_TOKENS, length)
         ]

@@ -76,8 +76,8 @@ def time_real_shape(folder: Path, is_full_size: bool) -> dict[str, Any]:
     seconds = {
         name: median(each.seconds for each in results[1:]) for name, results in (("ours", ours), ("peft", stock))
     }
-    pairs = [(ours[0].loss, stock[0].loss), (ours[0].grad_norm, stock[0].grad_norm)]
-    agree = all(math.isclose(*pair, rel_tol=_AGREEMENT[compute.precision]) for pair in pairs)
+    pairs = {name: [getattr(each[0], name) for each in (ours, stock)] for name in ("loss", "grad_norm")}
+    agree = all(math.isclose(*pair, rel_tol=_AGREEMENT[compute.precision]) for pair in pairs.values())
     # On a CPU at this size, the peak is that of the libraries and the compiler.
     plan_holds = all(each["peak_gib"] <= each["planned_gib"] for each in memory.values()) if is_full_size else None
     return {
@@ -86,7 +86,7 @@ def time_real_shape(folder: Path, is_full_size: bool) -> dict[str, Any]:
         "tokens_per_second": {name: tokens / time for name, time in seconds.items()},
         "times_as_fast_as_peft": seconds["peft"] / seconds["ours"],
         "share_of_matmul_rate": frozen_operations(plan.model.architecture, tokens, tokens) / seconds["ours"] / rate,
-        **{"peft_setting": setting, "first_loss_and_norm": pairs, "they_agree": agree, "fallbacks": fallbacks},
+        **{"peft_setting": setting, "ours_and_pefts": pairs, "they_agree": agree, "fallbacks": fallbacks},
         **{"layout": vars(plan.layout), "memory": memory, "plan_holds": plan_holds},
     }
 

@@ -20,6 +20,7 @@ from typing import Any
 from common import hub
 from common.backends import supervised_tokens
 from common.config import Settings
+from common.console import warn
 from common.dataset.conversation import TokenSequence
 from common.dataset.corpus import Corpus
 from common.dataset.labels import Labeller
@@ -32,6 +33,7 @@ from common.recipes import resolve
 from common.twins.configs import twin_config
 from common.twins.writing import write_twin
 
+from .arguments import at_least, writable_file
 from .contenders import CHECKPOINTED, PRODUCT, TRL_DEFAULT, TRL_SETTINGS, UNSLOTH, Contender, Steps, plan_here
 from .meters import StepResult, frozen_operations, matmul_rate
 from .stepping import RECIPE
@@ -64,7 +66,10 @@ def draw_steps(data: TrainingData, size: int, count: int) -> Steps:
         sequences += data.step(step, size)
     ends = [sequence.input_ids[-4:].tolist() for sequence in sequences[:size]]
     warm_up = [TokenSequence.of(ids, [False] + [True] * (len(ids) - 1)) for ids in ends]
-    return [warm_up, *(sequences[start : start + size] for start in range(0, size * count, size))]
+    steps = [sequences[start : start + size] for start in range(0, size * count, size)]
+    if repeated := sum(size - len({tuple(sequence.input_ids) for sequence in step}) for step in steps):
+        warn(f"{repeated} of {size * count} sequences repeat one of their step, which inflates our lead. Add rows.")
+    return [warm_up, *steps]
 
 
 def race(plans: dict[str, Plan], steps: Steps, every_step: bool) -> dict[str, list[StepResult]]:
@@ -150,6 +155,7 @@ def summarize(name: str, plan: Plan, steps: Steps, results: dict[str, list[StepR
     )
     return {
         **{"workload": name, "tokens": mean(tokens), "distinct": distinct, "matmul_rate": rate, "contenders": figures},
+        **{"base_model": plan.settings.base_model, "precision": plan.model.precision, "device": plan.machine.name},
         "seconds": {contender: found["seconds"] for contender, found in figures.items()},
         "speed_against": {"best": against[best], "default": against[TRL_DEFAULT]},
         "checkpointed_memory_against_trl": memory,
@@ -183,13 +189,11 @@ def main() -> None:
     parser.add_argument("--quantization", choices=["none", "4bit"])
     parser.add_argument("--kernels", choices=["stock", "fused", "compiled"], help="the product's")
     parser.add_argument("--precision", choices=list(_AGREEMENT), default="fp32")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps")
+    parser.add_argument("--steps", type=at_least(1), default=3, help="timed steps")
     parser.add_argument("--every-step", action="store_true", help="do not stop the settings that fall behind")
     parser.add_argument("--one-at-a-time", action="store_true", help="if memory cannot hold all contenders at once")
-    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    parser.add_argument("--json", type=writable_file, help="also write the figures to this file")
     arguments = parser.parse_args()
-    if arguments.steps < 1:
-        parser.error("--steps must be 1 or more")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     names = ("base_model", "chat_template", "quantization", "kernels", "precision")
     given = {name: value for name in names if (value := getattr(arguments, name))}

@@ -111,7 +111,7 @@ def test_a_kernel_that_fails_its_check_gives_way_with_a_message(train, rows_file
         pointwise, "_norm_backward", lambda *each: real(*each) * (1.01 if fault == "wrong" else each[9])
     )
     outcome = train("--data", rows_file, *STEPS).succeeded()
-    assert outcome.err.count("The fused norm failed its check") == 1
+    assert outcome.err.count("The fused norm cannot be used") == 1
     assert distance(weights_of(tmp_path / "run"), weights_of(tmp_path / "stock")) < 1e-4
 
 
@@ -123,9 +123,9 @@ def test_without_a_compiler_the_run_goes_on_uncompiled(train, rows_file, tmp_pat
     monkeypatch.setattr(pointwise, "compiled", no_compiler)
     monkeypatch.setattr(flex, "_compiled", no_compiler)
     warnings = train("--data", rows_file, *STEPS, "--kernels", "compiled").succeeded().err
-    assert all(
-        f"compiled {name} failed its check (RuntimeError: no compiler)" in warnings for name in ("MLP", "attention")
-    )
+    (fallback,) = json.loads((tmp_path / "run/run.json").read_text())["kernel_fallbacks"]
+    assert "MLP" in fallback and "attention" in fallback and fallback in warnings
+    assert warnings.count("RuntimeError: no compiler") == 1
     assert column(tmp_path / "run", "loss") == column(tmp_path / "fused", "loss")
 
 
@@ -181,9 +181,7 @@ def test_gpu_check_runs_on_a_cpu(tmp_path):
     ended = run_python("-m", "benchmarks.gpu_check", "--json", tmp_path / "found.json", "--twin", "glm47-flash")
     assert ended.returncode == 0, ended.stdout + ended.stderr
     checks = json.loads((tmp_path / "found.json").read_text())["checks"]
-    compiled = {
-        name for name, is_compiled in checks["glm47-flash"]["kernels_and_whether_compiled"].items() if is_compiled
-    }
+    compiled = {name for name, form in checks["glm47-flash"]["kernels"].items() if form == "compiled"}
     assert (
         compiled == {"norm", "MLP", "loss", "product of experts", "attention"}
         and checks["speed and memory"]["they_agree"]

@@ -23,6 +23,7 @@ class Readiness(NamedTuple):
     optim: str
     trained_weights: int
     weight_bytes: int  # on this rank
+    kernel_fallbacks: Sequence[str] = ()
 
 
 class Backend(Protocol):

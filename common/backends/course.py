@@ -185,6 +185,7 @@ class Course:
             world_size=ranks.count,
             weight_bytes_per_rank=max(ranks.from_all(ready.weight_bytes)),
             layout=asdict(plan.layout),
+            kernel_fallbacks=list(ready.kernel_fallbacks),
             total_steps=self._total_steps,
         )
         if plan.layout.sharding.startswith("zero"):

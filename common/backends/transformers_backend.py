@@ -62,7 +62,7 @@ class TransformersBackend:
         if checkpoint:
             engine.restore(torch.load(checkpoint / "optimizer.pt", map_location="cpu", weights_only=True))
         trained = sum(engine.shape_of(parameter).numel() for parameter in engine.trained.values())
-        return Readiness(engine.plan.model.optim, trained, engine.weight_bytes())
+        return Readiness(engine.plan.model.optim, trained, engine.weight_bytes(), self._stepper.kernels.failures)
 
     def train(self, course: Course) -> None:
         for step in course.steps:

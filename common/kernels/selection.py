@@ -40,7 +40,7 @@ class Kernels:
         self._verdicts: dict[object, Pointwise | None] = {}
         self._swaps: list[tuple[Any, str, Any]] = []
         self.in_use: dict[str, bool] = {}
-        self.failures: list[str] = []
+        self._failed: dict[tuple[bool, str], list[str]] = {}  # names, by whether compiled and by the reason
         self.softmax: Callable[..., Any] = softmax_with_log_sums
         self.product: Product = multiply
         self._has_flex = False
@@ -61,6 +61,15 @@ class Kernels:
             self._swap_experts([module for module in inside if isinstance(module, ExpertGroup)])
             self._try_flex()
         model.train(was_training)
+        for failure in self.failures:
+            warn(f"{failure}. Slower, exact code is used instead.")
+
+    @property
+    def failures(self) -> list[str]:
+        return [
+            f"The {'compiled' if compiles else 'fused'} {', '.join(dict.fromkeys(names))} cannot be used ({reason})"
+            for (compiles, reason), names in self._failed.items()
+        ]
 
     @contextmanager
     def swapped_in(self, pack_tokens: int) -> Iterator[None]:
@@ -84,8 +93,7 @@ class Kernels:
                 if (reason := why_not(Pointwise(compiles))) is None:
                     self._verdicts[name, kind], self.in_use[name] = Pointwise(compiles), compiles
                     break
-                self.failures.append(f"The {'compiled' if compiles else 'fused'} {name} failed its check ({reason})")
-                warn(f"{self.failures[-1]}, so a slower exact one is used.")
+                self._failed.setdefault((compiles, reason), []).append(name)
         return self._verdicts[name, kind]
 
     def _try_onednn(self) -> None:
