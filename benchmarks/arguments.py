@@ -1,7 +1,6 @@
 """Argument types that refuse at the start what would otherwise fail after minutes of measuring."""
 
 from argparse import ArgumentTypeError
-from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -15,12 +14,3 @@ def writable_file(text: str) -> Path:
     except OSError as error:
         raise ArgumentTypeError(f"cannot write in {path.parent} ({error.strerror})") from error
     return path
-
-
-def at_least(least: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if int(text) < least:
-            raise ArgumentTypeError(f"must be {least} or more")
-        return int(text)
-
-    return number

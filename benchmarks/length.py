@@ -7,18 +7,19 @@ from contextlib import closing
 from common.errors import UserError
 from common.recipes import resolve
 
-from .arguments import at_least
 from .contenders import CHECKPOINTED, Contender, plan_here
 from .stepping import RECIPE, random_rows
 
-_FEW_TOKENS = 8
+_FEW_TOKENS, _LEAST_LENGTH = 8, 80
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench-length", description=__doc__)
     parser.add_argument("--base-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--lengths", type=at_least(10 * _FEW_TOKENS), nargs="+", default=[800, 2500, 8000])
+    parser.add_argument("--lengths", type=int, nargs="+", default=[800, 2500, 8000])
     arguments = parser.parse_args()
+    if min(arguments.lengths) < _LEAST_LENGTH:
+        parser.error(f"--lengths must be {_LEAST_LENGTH} or more")
     try:
         settings = resolve(RECIPE, {"base_model": arguments.base_model, "gradient_checkpointing": True})
         plans = {length: plan_here(settings, length) for length in arguments.lengths}

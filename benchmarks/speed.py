@@ -27,13 +27,14 @@ from common.dataset.labels import Labeller
 from common.dataset.packing import pack_sequences
 from common.dataset.training_data import TrainingData
 from common.errors import UserError
+from common.flags import positive
 from common.hardware import GIB, is_installed
 from common.planner.plan import Plan
 from common.recipes import resolve
 from common.twins.configs import twin_config
 from common.twins.writing import write_twin
 
-from .arguments import at_least, writable_file
+from .arguments import writable_file
 from .contenders import CHECKPOINTED, PRODUCT, TRL_DEFAULT, TRL_SETTINGS, UNSLOTH, Contender, Steps, plan_here
 from .meters import StepResult, frozen_operations, matmul_rate
 from .stepping import RECIPE
@@ -189,7 +190,7 @@ def main() -> None:
     parser.add_argument("--quantization", choices=["none", "4bit"])
     parser.add_argument("--kernels", choices=["stock", "fused", "compiled"], help="the product's")
     parser.add_argument("--precision", choices=list(_AGREEMENT), default="fp32")
-    parser.add_argument("--steps", type=at_least(1), default=3, help="timed steps")
+    parser.add_argument("--steps", type=positive(int), default=3, help="timed steps")
     parser.add_argument("--every-step", action="store_true", help="do not stop the settings that fall behind")
     parser.add_argument("--one-at-a-time", action="store_true", help="if memory cannot hold all contenders at once")
     parser.add_argument("--json", type=writable_file, help="also write the figures to this file")

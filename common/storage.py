@@ -40,12 +40,12 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def seal(folder: Path) -> dict[str, str]:
-    """Syncs all that is in the folder, and returns each file's checksum."""
+    """Makes weights as readable as the folder, syncs all that is in it, and returns each file's checksum."""
     paths = sorted(folder.rglob("*"))
-    for path in folder.rglob("*.safetensors"):  # their library makes them private, and a server may be another user
-        with suppress(PermissionError):  # some mounts have no modes
-            path.chmod(folder.stat().st_mode & 0o666)
     for path in (*paths, folder):
+        if path.suffix == ".safetensors" and path.is_file():  # written private, though a server may be another user
+            with suppress(PermissionError):  # some mounts have no modes
+                path.chmod(folder.stat().st_mode & 0o666)
         sync(path)
     return {path.relative_to(folder).as_posix(): hash_file(path) for path in paths if path.is_file()}
 

@@ -124,6 +124,7 @@ def test_without_a_compiler_the_run_goes_on_uncompiled(train, rows_file, tmp_pat
     monkeypatch.setattr(flex, "_compiled", no_compiler)
     warnings = train("--data", rows_file, *STEPS, "--kernels", "compiled").succeeded().err
     (fallback,) = json.loads((tmp_path / "run/run.json").read_text())["kernel_fallbacks"]
+    assert fallback.startswith("The compiled ") and fallback.endswith("(RuntimeError: no compiler)")
     assert "MLP" in fallback and "attention" in fallback and fallback in warnings
     assert warnings.count("RuntimeError: no compiler") == 1
     assert column(tmp_path / "run", "loss") == column(tmp_path / "fused", "loss")

@@ -131,7 +131,7 @@ class HubJob:
                 download = partial(self.client.api.hf_hub_download, self._repo, _RESULT, local_dir=scratch)
                 with tarfile.open(self.client.call("send the result", download)) as archive:
                     archive.extractall(folder, filter="data")
-            there.update(json.loads((folder / "run.json").read_text()))
+            there.update(json.loads((folder / "run.json").read_bytes()))
             (folder / "run.json").unlink()
             there["settings"] |= {name: here["settings"][name] for name in ("base_model", *_LOCAL_SETTINGS)}
             (folder / "training_config.json").write_text(json.dumps(there["settings"], indent=2) + "\n")
