@@ -17,8 +17,8 @@ from torch import Tensor
 
 from common.dataset.conversation import Batch, TokenSequence
 from common.modeling.device import Compute, open_device, upload
+from common.modeling.kernels.checks import head_sizes, why_no_block_kernel, why_no_flex
 from common.modeling.kernels.cuda_attention import EfficientKernel, FlashKernel
-from common.modeling.kernels.swapping import head_sizes, why_no_block_kernel, why_no_flex
 from common.modeling.twins import VOCABULARY, twin_folder
 from common.planner.hardware import this_machine
 from common.settings.recipes import resolve

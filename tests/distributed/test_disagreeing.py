@@ -10,7 +10,7 @@ import torch
 
 from common.distributed import zero_config
 from common.distributed.ranks import TIMEOUT, Ranks
-from common.modeling.kernels.swapping import Checker
+from common.modeling.kernels.checks import Checker
 from common.train import torch_backend
 from common.train.torch_backend import TorchBackend
 
