@@ -2,13 +2,13 @@
 
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from datetime import timedelta
 from typing import TextIO, TypeVar
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TextColumn
 
 from .errors import printable
 
@@ -39,18 +39,38 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def with_progress(items: Sequence[T], size: int = 1, noun: str = "done") -> Iterator[Sequence[T]]:
-    """In slices of that size. A terminal shows a bar, and a log gets a line now and then."""
+@contextmanager
+def progress(total: int, noun: str = "done") -> Iterator[Callable[..., None]]:
+    """A terminal shows a bar, and a log gets a line now and then.
+
+    Gives a function to call with how many are done and, where others are under way, with the share of all the work.
+    """
     started = said = time.monotonic()
-    columns = BarColumn(bar_width=20), MofNCompleteColumn(), TimeRemainingColumn()
+    columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=stdout, transient=True, disable=not stdout.is_terminal) as bar:
-        task = bar.add_task("", total=len(items))
+        task = bar.add_task(f"0 of {total:,} {noun}", total=1)
+
+        def update(done: int, share: float | None = None) -> None:
+            nonlocal said
+            share = done / total if share is None else share
+            if not share:
+                return
+            now = time.monotonic()
+            left = timedelta(seconds=round((now - started) * (1 - share) / share))
+            line = f"{done:,} of {total:,} {noun}, {left} left"
+            bar.update(task, completed=share, description=line)
+            if bar.disable and now - said > _SECONDS_BETWEEN_LINES:
+                said = now
+                say(f"  {line}")
+
+        yield update
+
+
+def with_progress(items: Sequence[T], size: int = 1, noun: str = "done") -> Iterator[Sequence[T]]:
+    """In slices of that size."""
+    with progress(len(items), noun) as update:
         for start in range(0, len(items), size):
-            bar.update(task, completed=start)
-            if bar.disable and time.monotonic() - said > _SECONDS_BETWEEN_LINES:
-                said = time.monotonic()
-                left = timedelta(seconds=round((said - started) * (len(items) - start) / max(start, 1)))
-                say(f"  {start:,} of {len(items):,} {noun}, {left} left")
+            update(start)
             yield items[start : start + size]
 
 

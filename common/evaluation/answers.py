@@ -1,24 +1,29 @@
-"""A side's greedy answers, and what those to the bundled probes show. The base's are kept in the cache."""
+"""A side's greedy answers, and what those to the bundled probes show.
+
+The base's are kept in the cache. So are the tuned model's, until an evaluation has run to its end.
+"""
 
 import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from importlib import metadata
+from pathlib import Path
+from typing import Any
 
 import xxhash
 from ruamel.yaml import YAML
 
-from ..console import in_batches, say, warn
+from ..console import say, warn
 from ..dataset.chat.labels import Labeller
 from ..inference import Side
 from ..inference.loading import LoadedModels
 from ..inference.result import Result
+from ..sampling import sampler
 from ..settings.paths import bundled_file, cache_folder
 from ..storage import replace_text
 
-_PROMPTS_AT_ONCE = 32
 Generate = Callable[[Sequence[list[int]], int], list[list[int]]]
 
 
@@ -27,44 +32,73 @@ class Answers:
 
     def __init__(self, result: Result, models: LoadedModels) -> None:
         self._result, self._models = result, models
+        self._tuned_files: list[Path] = []
+        self.fingerprint = cache(self._fingerprint)
 
     def of(self, side: Side, what: str, prompts: Sequence[list[int]], limit: int) -> list[list[int]]:
-        if context := self._result.context:
-            limit = max(min(limit, context - max(map(len, prompts))), 1)
-        if side == "tuned":
-            return self._generate(side, what, prompts, limit)
-        asked = json.dumps([self._base, self._result.stop_ids, limit, prompts])
-        path = cache_folder("answers") / f"{xxhash.xxh3_128_hexdigest(asked.encode())}.json"
-        if path.exists():
-            try:
-                answers = json.loads(path.read_bytes())
-                say(f"The base model's answers to {what} are known from before.")
-                return answers
-            except ValueError:
-                warn(f"{path} is damaged, so the base model is asked again.")
-        answers = self._generate(side, what, prompts, limit)
+        path = self._path(side, [self._result.stop_ids, limit, prompts])
+        known: list[Any] = _read(path) or [None] * len(prompts)
+        sampling = sampler.Sampling(self._result.stop_ids, limit)
+        asked = {number: sampler.Answer(prompts[number], sampling) for number, each in enumerate(known) if not each}
+        if len(asked) < len(prompts):
+            say(f"{'Some of the' if asked else 'The'} {side} model's answers to {what} are known from before.")
+        if not asked:
+            return known
         try:
-            path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-            replace_text(path, json.dumps(answers))
-        except OSError as error:
-            warn(f"Cannot keep the base model's answers in {path.parent} ({error.strerror}).")
-        return answers
+            self._models[side].sampler.complete(list(asked.values()), f"Asking the {side} model {what}")
+        finally:
+            for number, answer in asked.items():
+                if answer.stop_reason in ("stop", "length"):
+                    known[number] = answer.tokens
+            _write(path, known)
+        return known
 
-    def _generate(self, side: Side, what: str, prompts: Sequence[list[int]], limit: int) -> list[list[int]]:
-        model, stop_ids = self._models[side], self._result.stop_ids
-        batches = in_batches(prompts, _PROMPTS_AT_ONCE, f"Asking the {side} model {what}")
-        return [answer for batch in batches for answer in model.generate(batch, stop_ids, limit)]
+    def scores(self, side: Side, digest: str, compute: Callable[[], Any]) -> Any:
+        """What `compute` gives, as JSON, for the rows of that digest."""
+        path = self._path(side, digest)
+        if (known := _read(path)) is None:
+            known = compute()
+            _write(path, known)
+        return known
 
-    @cached_property
-    def _base(self) -> list[object]:
-        """All that its answers depend on."""
+    def forget_the_tuned(self) -> None:
+        for path in self._tuned_files:
+            path.unlink(missing_ok=True)
+
+    def _path(self, side: Side, asked: Any) -> Path:
+        digest = xxhash.xxh3_128_hexdigest(json.dumps([self.fingerprint(side), asked]).encode())
+        path = cache_folder("answers") / f"{digest}.json"
+        if side == "tuned":
+            self._tuned_files.append(path)
+        return path
+
+    def _fingerprint(self, side: Side) -> list[object]:
+        """All that a side's answers depend on."""
         models, result = self._models, self._result
-        files = [
-            (str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in result.base_files.paths
-        ]
-        plan, config = models.plan("base"), result.config("base").to_json_string()
+        paths = list(result.base_files.paths) if side == "base" or result.kind != "full" else []
+        if side == "tuned":
+            paths += sorted(result.folder.glob("*.safetensors"))
+        files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        plan, config = models.plan(side), result.config(side).to_json_string()
         runtime = models.backend, metadata.version("mlx-lm" if models.backend == "mlx" else "transformers")
-        return [files, config, runtime, models.quantization, plan.precision, plan.machine.name]
+        name = str(result.folder) if side == "tuned" else None
+        return [name, files, config, runtime, models.quantization, plan.precision, plan.machine.name]
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes()) if path.exists() else None
+    except ValueError:
+        warn(f"{path} is damaged, so the model is asked again.")
+        return None
+
+
+def _write(path: Path, value: Any) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        replace_text(path, json.dumps(value), private=True)
+    except OSError as error:
+        warn(f"Cannot keep the model's answers in {path.parent} ({error.strerror}).")
 
 
 @dataclass(frozen=True)

@@ -125,6 +125,17 @@ CHECKS = {
     ),
 }
 CALL_CHECKS = ("calls_parse", "calls_tool", "weakest_tool", "calls_arguments", "no_call")
+NEEDS = {  # for a check to be measured
+    "loss": "held-out rows that are not pairs",
+    "preference": "held-out pairs",
+    "reward": "held-out pairs, and a base",
+    **dict.fromkeys(("identity", "base_claims", "intrusion"), "a name"),
+    **dict.fromkeys(("stops", "general"), "a chat template"),
+    "drift": "a chat template, and a base",
+    **dict.fromkeys(CALL_CHECKS, "held-out turns that call a tool"),
+    "weakest_tool": "held-out calls of several tools, and three of one of them",
+    "no_call": "held-out turns that have tools and call none",
+}
 _ON_HELD_OUT_ROWS = (*CALL_CHECKS, "reward")
 
 

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from torch import Tensor
 
 from ..console import counted, in_batches, say, warn
+from ..dataset.chat.calls import answer_text
 from ..dataset.conversation import Batch, supervised_tokens
 from ..dataset.identity import base_name, family_name
-from ..errors import UserError
+from ..errors import Stopped, UserError
 from ..inference import Side
-from ..inference.calls import answer_text
 from ..inference.held_out import Rows, given_rows, held_out_rows
 from ..inference.loading import LoadedModels, LoadOptions
 from ..inference.result import Result
@@ -26,12 +27,14 @@ from ..train.objectives import CrossEntropy
 from ..train.preferences import ROUNDING, margins
 from .answers import Answer, Answers, ask_probes, claims_to_be, mentions
 from .benchmarks import Benchmarks
-from .checks import CALL_CHECKS, CHECKS, Count, Figure, as_json, judge, verdict
+from .checks import CALL_CHECKS, CHECKS, NEEDS, Count, Figure, as_json, judge, verdict
 from .drift import drift
 from .tool_calls import ToolTurn, by_tool, call_figures, tool_turns
 
 _TOKENS_TO_STOP, _DRIFT_TOKENS, _ROWS_AT_ONCE = 128, 16, 32
 _SPARE_TOKENS = 16  # beyond one and a half times the longest held-out call
+_CHECKS_OF_DUE_CALLS = [name for name in CALL_CHECKS if name != "no_call"]
+_OUTCOMES = {True: ", which passes", False: ", which FAILS", None: ""}
 
 
 @dataclass(frozen=True)
@@ -63,29 +66,18 @@ def evaluate(
     result: Result, loading: LoadOptions, questions: Questions, thresholds: Mapping[str, float]
 ) -> dict[str, Any]:
     """The checks, the answers and the verdict, as `eval --json` prints them."""
-    comparison = _Comparison(result, LoadedModels(result, loading), questions)
-    judged: Side = "base" if questions.base else "tuned"
-    sides: list[Side] = ["base", "tuned"] if result.base_model and not questions.base else [judged]
-    found = {side: comparison.ask(side) for side in sides}
-    comparison.compare(found)
-    run = result.settings
-    if comparison.name != run.identity:
-        run = run.replace(identity=None)  # it was never taught the name that is judged
-
-    def judged_checks() -> list[dict[str, Any]]:
-        lines = judge({side: each.figures for side, each in found.items()}, judged, thresholds, run)
-        return [line for line in lines if comparison.wants(line["name"])]
-
-    checks = judged_checks()
-    if any(check["name"] == "stops" and not check["passed"] for check in checks):
-        comparison.let_answers_end(found)
-        checks = judged_checks()
-    notes, measured = comparison.notes, {check["name"] for check in checks}
-    if all(check["passed"] is None for check in checks) and not questions.tasks:
-        raise UserError(f"There is nothing to judge. {' '.join(notes)} Give --data, with --base-model.")
-    for flag, names in (("--threshold", set(thresholds)), ("--checks", set(questions.checks) - {"calls"})):
-        if unused := sorted(names - measured):
-            raise UserError(f"{flag} names {unused[0]}, which was not measured. {' '.join(notes)}")
+    comparison = _Comparison(result, LoadedModels(result, loading), questions, thresholds)
+    found = comparison.found
+    try:
+        for side in found:
+            comparison.ask(side)
+        if any(check["name"] == "stops" and not check["passed"] for check in comparison.checks()):
+            comparison.let_answers_end()
+    except KeyboardInterrupt:
+        raise Stopped("Interrupted. What was finished is kept, and the same command goes on from there.") from None
+    comparison.answers_of_sides.forget_the_tuned()
+    checks, notes, judged, sides = comparison.checks(), comparison.notes, comparison.judged, list(found)
+    measured = {check["name"] for check in checks}
     if "stops" in measured:
         notes.append(f"An answer stops if it ends within {comparison.tokens_to_stop:,} tokens.")
     return {
@@ -93,10 +85,10 @@ def evaluate(
         "verdict": verdict(checks),
         "identity": comparison.name,
         "checks": checks,
-        "tools": comparison.tools(found),
+        "tools": comparison.tools(),
         "benchmarks": {key: {side: found[side].benchmarks[key] for side in sides} for key in found[judged].benchmarks},
         "notes": notes,
-        "answers": comparison.answers(found),
+        "answers": comparison.answers(),
         "result": result.record.get("checksums"),
         "private": comparison.quotes_private_rows,
     }
@@ -115,20 +107,34 @@ def keep(evaluation: Mapping[str, Any], result: Result) -> None:
 
 
 class _Comparison:
-    def __init__(self, result: Result, models: LoadedModels, questions: Questions) -> None:
+    """Making one loads no model, and refuses whatever cannot be measured."""
+
+    def __init__(
+        self, result: Result, models: LoadedModels, questions: Questions, thresholds: Mapping[str, float]
+    ) -> None:
         self._result, self._models, self._questions, self._labeller = result, models, questions, result.labeller
-        self.notes: list[str] = []
+        self._thresholds, self.notes = thresholds, list[str]()
+        self.judged: Side = "base" if questions.base else "tuned"
+        sides: list[Side] = ["base", "tuned"] if result.base_model and not questions.base else [self.judged]
+        self.found = {side: _Findings() for side in sides}
+        self._announced: set[tuple[Side, str]] = set()
         if questions.tasks and models.backend == "mlx":
             raise UserError("lm-eval runs in torch. Add --backend transformers, and --quantization none on a Mac.")
         self._benchmarks = questions.tasks and Benchmarks(questions.tasks, questions.task_folder, questions.task_limit)
-        self._answers, self.tokens_to_stop = Answers(result, models), questions.max_new_tokens
+        self.answers_of_sides, self.tokens_to_stop = Answers(result, models), questions.max_new_tokens
         self._rows = self._find_rows() if self.wants("loss", "preference", "reward", *CALL_CHECKS) else None
         self.quotes_private_rows = bool(self._rows and self._rows.is_private)
         conversations = self._rows.conversations if self._rows and self.wants(*CALL_CHECKS) else []
         self._turns, left_out = tool_turns(self._labeller, conversations, questions.max_samples)
         self.notes += [f"Left out {counted(n, 'turn')} with tools: {why}." for why, n in left_out.items()]
+        wanted = {True: self.wants(*_CHECKS_OF_DUE_CALLS), False: self.wants("no_call")}
+        self._calling_turns = [turn for turn in self._turns if turn.wanted]
+        self._turns = [turn for turn in self._turns if wanted[bool(turn.wanted)]]
         chosen = (pair.removeprefix("model=") for pair in result.settings.where if pair.startswith("model="))
         self.name = questions.identity or result.settings.identity or next(chosen, None)
+        # A `model` column may only record who wrote the rows, and then the model never says that name.
+        is_asked_for = {"identity", "base_claims", "intrusion"} & {*questions.checks, *thresholds}
+        self._name_is_a_guess = not (questions.identity or result.settings.identity or questions.base or is_asked_for)
         if not result.is_chat_model:
             self.name = None
             self.notes.append("The model has no chat template, so it was asked no questions.")
@@ -141,72 +147,90 @@ class _Comparison:
         if result.kind == "adapter" and result.record["settings"].get("from_run"):
             self.notes.append("This run went on from another. The base here has neither run's adapter.")
         self._base_logits: list[tuple[list[int], list[int], Tensor]] = []
+        self._refuse_what_cannot_be_measured()
+
+    def _refuse_what_cannot_be_measured(self) -> None:
+        has_both = len(self.found) == 2
+        has_pairs = bool(self._rows and any(example.rejected for example in self._rows.examples))
+        is_possible = {
+            "loss": self._rows and not has_pairs,
+            "preference": has_pairs,
+            "reward": has_pairs and has_both,
+            **dict.fromkeys(("identity", "base_claims", "intrusion"), self.name),
+            **dict.fromkeys(("stops", "general"), self._result.is_chat_model),
+            "drift": self._result.is_chat_model and has_both,
+        }
+        possible = {name for name in CHECKS if is_possible.get(name)}
+        possible |= call_figures(self._turns, [""] * len(self._turns)).keys()  # which there are goes by the turns alone
+        measured, notes = set(filter(self.wants, possible)), " ".join(self.notes)
+        for flag, names in (
+            ("--checks", set(self._questions.checks) - {"calls"}),
+            ("--threshold", set(self._thresholds)),
+        ):
+            for name in sorted(names - measured):
+                why = f"It needs {NEEDS[name]}." if self.wants(name) else "--checks leaves it out."
+                raise UserError(f"{flag} names {name}, which cannot be measured. {why} {notes}".strip())
+        judgeable = measured if has_both else measured - {"loss", "general", "preference"}
+        if not judgeable and not self._questions.tasks:
+            raise UserError(f"There is nothing to judge. {notes} Give --data, with --base-model.")
 
     def wants(self, *names: str) -> bool:
         """Whether any of these checks is asked for."""
         asked = self._questions.checks or CHECKS
         return any(name in asked or (name in CALL_CHECKS and "calls" in asked) for name in names)
 
-    def ask(self, side: Side) -> _Findings:
-        found = _Findings()
-        if self._rows:
-            self._score_rows(self._rows, side, found)
-        if self._result.is_chat_model:
-            self._ask_probes(side, found)
-        if self._turns:
-            self._ask_for_calls(side, found)
+    def ask(self, side: Side) -> None:
+        """Says each figure as soon as it is known."""
+        found = self.found[side]
+        for measure in (self._score_rows, self._ask_for_its_name, self._ask_general_questions, self._ask_for_calls):
+            measure(side, found)
+            self._announce(side)
         if self._benchmarks:
             say(f"Running lm-eval on the {side} model.")
             scores = partial(self._benchmarks.scores, tokenizer=self._labeller.tokenizer)
             found.benchmarks = self._models[side].engine.infer(scores)  # type: ignore[union-attr]
-        return found
 
-    def compare(self, found: Mapping[Side, _Findings]) -> None:
-        """Adds the figures that need both sides' findings."""
-        base, tuned = found.get("base"), found.get("tuned")
-        if base and tuned and base.margins is not None:
-            tuned.figures["reward"] = Count.among((tuned.margins - base.margins > ROUNDING).tolist())
-        # A `model` column may only record who wrote the rows, and then the model never says that name.
-        is_a_guess = tuned and not (self._questions.identity or self._result.settings.identity)
-        answers = tuned.probes.get("identity", []) if tuned else []
-        if self.name and is_a_guess and not any(mentions(answer.text, self.name) for answer in answers):
-            self.notes.append(f"The model never calls itself {self.name}, so no name is judged. --identity checks one.")
-            self.name = None
-        if not (name := self.name):
-            return
-        record = self._result.record
-        family = family_name(base_name(record["request"]["base_model"] if record else self._result.settings.base_model))
-        for each in found.values():
-            if asked := each.probes.get("identity"):
-                each.figures["identity"] = Count.among(mentions(answer.text, name) for answer in asked)
-                each.figures["base_claims"] = Count.among(claims_to_be(answer.text, family, name) for answer in asked)
-            if asked := each.probes.get("general"):
-                each.figures["intrusion"] = Count.among(mentions(answer.text, name) for answer in asked)
+    def checks(self) -> list[dict[str, Any]]:
+        """A line for each that is wanted, and has been measured."""
+        run = self._result.settings
+        if self.name != run.identity:
+            run = run.replace(identity=None)  # it was never taught the name that is judged
+        lines = judge({side: each.figures for side, each in self.found.items()}, self.judged, self._thresholds, run)
+        return [line for line in lines if self.wants(line["name"])]
 
-    def let_answers_end(self, found: Mapping[Side, _Findings]) -> None:
+    def _announce(self, side: Side) -> None:
+        verdicts = {line["name"]: line["passed"] for line in self.checks()} if side == self.judged else {}
+        for name, figure in self.found[side].figures.items():
+            if self.wants(name) and (side, name) not in self._announced:
+                self._announced.add((side, name))
+                is_provisional = name == "stops" and self.tokens_to_stop < _TOKENS_TO_STOP
+                passed = None if is_provisional else verdicts.get(name)
+                say(f"  {CHECKS[name].title}, {side}: {as_json(figure)['text']}{_OUTCOMES[passed]}")
+
+    def let_answers_end(self) -> None:
         """An answer that a low --max-new-tokens cut has not shown that it is endless."""
         if self.tokens_to_stop >= _TOKENS_TO_STOP:
             return
-        for side, each in reversed(list(found.items())):
+        for side, each in reversed(list(self.found.items())):
             answers = [answer for asked in each.probes.values() for answer in asked]
             cut = [answer.prompt + answer.tokens for answer in answers if not answer.stopped]
             more_tokens = _TOKENS_TO_STOP - self.tokens_to_stop
-            ends = self._answers.of(side, "questions whose answers were cut", cut, more_tokens) if cut else []
+            ends = self.answers_of_sides.of(side, "questions whose answers were cut", cut, more_tokens) if cut else []
             endless = sum(end[-1] not in self._result.stop_ids for end in ends)
             each.figures["stops"] = Count(len(answers) - endless, len(answers))
         self.tokens_to_stop = _TOKENS_TO_STOP
 
-    def tools(self, found: Mapping[Side, _Findings]) -> dict[str, Any]:
+    def tools(self) -> dict[str, Any]:
         table: dict[str, Any] = {}
-        for side, each in found.items():
+        for side, each in self.found.items():
             for name, counts in by_tool(self._turns, each.calls).items():
                 table.setdefault(name, {})[side] = {kind: as_json(count) for kind, count in counts.items()}
         return table
 
-    def answers(self, found: Mapping[Side, _Findings]) -> list[dict[str, Any]]:
+    def answers(self) -> list[dict[str, Any]]:
         """A row for each question, with what was expected and whether each side was right."""
         rows: dict[tuple[str, int], dict[str, Any]] = {}
-        for side, each in found.items():
+        for side, each in self.found.items():
             marked = {kind: [self._marked(kind, answer) for answer in asked] for kind, asked in each.probes.items()}
             marked["tools"] = []
             for turn, text in zip(self._turns, each.calls, strict=True):
@@ -223,48 +247,85 @@ class _Comparison:
             return answer.question, " or ".join(answer.right_words), answer.text, answer.is_right
         return answer.question, self.name, answer.text, mentions(answer.text, self.name) if self.name else None
 
-    def _score_rows(self, rows: Rows, side: Side, found: _Findings) -> None:
-        pairs = [example for example in rows.examples if example.rejected]
-        if pairs and self.wants("preference", "reward"):
+    def _score_rows(self, side: Side, found: _Findings) -> None:
+        if not self._rows:
+            return
+        examples, sequences = self._rows.examples, self._rows.sequences
+        pairs = [example for example in examples if example.rejected]
+        digest = xxhash.xxh3_128()
+        for sequence in sequences:
+            digest.update(sequence.input_ids.tobytes() + sequence.trained.tobytes())
+
+        def pairs_margins() -> list[float]:
             model = self._models[side]
             batches = in_batches(pairs, _ROWS_AT_ONCE, f"Scoring held-out pairs with the {side} model")
-            found.margins = np.concatenate([margins(batch, model) for batch in batches])
-            found.figures["preference"] = Count.among((found.margins > 0).tolist())
-        elif not pairs and self.wants("loss"):
-            model = self._models[side]
-            batches = in_batches(rows.examples, _ROWS_AT_ONCE, f"Scoring held-out rows with the {side} model")
-            total = sum(batch.trained_tokens * model.loss(batch, CrossEntropy()) for batch in map(Batch, batches))
-            found.figures["loss"] = total / supervised_tokens(rows.sequences)
+            return np.concatenate([margins(batch, model) for batch in batches]).tolist()
 
-    def _ask_probes(self, side: Side, found: _Findings) -> None:
-        needs = {"identity": self.name and self.wants("identity", "base_claims", "intrusion")}
-        needs["general"] = self.wants("stops", "general", "drift") or (self.name and self.wants("intrusion"))
-        for kind in filter(needs.get, needs):
-            generate = partial(self._answers.of, side, f"{kind} questions")
-            found.probes[kind] = ask_probes(kind, generate, self._labeller, self._questions.max_new_tokens)
-        if not (general := found.probes.get("general")):
+        def loss() -> float:
+            model = self._models[side]
+            batches = in_batches(examples, _ROWS_AT_ONCE, f"Scoring held-out rows with the {side} model")
+            total = sum(batch.trained_tokens * model.loss(batch, CrossEntropy()) for batch in map(Batch, batches))
+            return total / supervised_tokens(sequences)
+
+        if pairs and self.wants("preference", "reward"):
+            found.margins = np.array(self.answers_of_sides.scores(side, f"pairs {digest.hexdigest()}", pairs_margins))
+            found.figures["preference"] = Count.among((found.margins > 0).tolist())
+            if side == "tuned" and "base" in self.found:
+                found.figures["reward"] = Count.among((found.margins - self.found["base"].margins > ROUNDING).tolist())
+        elif not pairs and self.wants("loss"):
+            found.figures["loss"] = self.answers_of_sides.scores(side, digest.hexdigest(), loss)
+
+    def _ask_for_its_name(self, side: Side, found: _Findings) -> None:
+        if not (self.name and self.wants("identity", "base_claims")):
             return
-        found.figures["stops"] = Count.among(answer.stopped for asked in found.probes.values() for answer in asked)
-        found.figures["general"] = Count.among(answer.is_right for answer in general)
-        if side == "base" and self.wants("drift") and not self._questions.base:
-            model, openings = self._models[side], [(answer.prompt, answer.tokens[:_DRIFT_TOKENS]) for answer in general]
+        name, asked = self.name, self._probes("identity", side, self._questions.max_new_tokens)
+        found.probes["identity"] = asked
+        if side == "tuned" and self._name_is_a_guess and not any(mentions(answer.text, name) for answer in asked):
+            self.notes.append(f"The model never calls itself {name}, so no name is judged. --identity checks one.")
+            self.name = None
+            return
+        record = self._result.record
+        family = family_name(base_name(record["request"]["base_model"] if record else self._result.settings.base_model))
+        found.figures["identity"] = Count.among(mentions(answer.text, name) for answer in asked)
+        found.figures["base_claims"] = Count.among(claims_to_be(answer.text, family, name) for answer in asked)
+
+    def _ask_general_questions(self, side: Side, found: _Findings) -> None:
+        if not self._result.is_chat_model:
+            return
+        if self.wants("stops", "general") or (self.name and self.wants("intrusion")):
+            general = found.probes["general"] = self._probes("general", side, self._questions.max_new_tokens)
+            found.figures["stops"] = Count.among(each.stopped for asked in found.probes.values() for each in asked)
+            found.figures["general"] = Count.among(answer.is_right for answer in general)
+            if self.name:
+                found.figures["intrusion"] = Count.among(mentions(answer.text, self.name) for answer in general)
+        if not (self.wants("drift") and len(self.found) == 2):
+            return
+        if side == "base":
+            tokens = min(_DRIFT_TOKENS, self._questions.max_new_tokens)
+            general = found.probes.get("general") or self._probes("general", side, tokens)
+            model, openings = self._models[side], [(answer.prompt, answer.tokens[:tokens]) for answer in general]
             self._base_logits = [(prompt, tokens, model.logits(prompt, tokens)) for prompt, tokens in openings]
-        elif self._base_logits:
+        else:
             tuned = [self._models[side].logits(prompt, tokens) for prompt, tokens, _ in self._base_logits]
             found.figures["drift"] = drift([logits for *_, logits in self._base_logits], tuned)
 
+    def _probes(self, kind: str, side: Side, max_new_tokens: int) -> list[Answer]:
+        generate = partial(self.answers_of_sides.of, side, f"{kind} questions")
+        return ask_probes(kind, generate, self._labeller, max_new_tokens)
+
     def _ask_for_calls(self, side: Side, found: _Findings) -> None:
         """A turn without a call is read only as far as a call would have begun."""
-        calling = [turn for turn in self._turns if turn.wanted]
-        lead = max((self._tokens_before_the_call(turn) for turn in calling), default=0)
-        limits = {True: max((len(turn.answer) for turn in calling), default=0), False: lead}
+        lead = max((self._tokens_before_the_call(turn) for turn in self._calling_turns), default=0)
+        limits = {True: max((len(turn.answer) for turn in self._calling_turns), default=0), False: lead}
         texts: dict[int, str] = {}
         for calls, what in ((True, "turns that need a call"), (False, "turns that need none")):
             if own := {n: turn.prompt for n, turn in enumerate(self._turns) if bool(turn.wanted) == calls}:
-                answers = self._answers.of(side, what, list(own.values()), limits[calls] * 3 // 2 + _SPARE_TOKENS)
+                limit = limits[calls] * 3 // 2 + _SPARE_TOKENS
+                answers = self.answers_of_sides.of(side, what, list(own.values()), limit)
                 texts |= {n: answer_text(self._labeller, answer) for n, answer in zip(own, answers, strict=True)}
+                found.figures |= call_figures([self._turns[n] for n in own], [texts[n] for n in own])
+                self._announce(side)
         found.calls = [texts[number] for number in range(len(self._turns))]
-        found.figures |= call_figures(self._turns, found.calls)
 
     def _tokens_before_the_call(self, turn: ToolTurn) -> int:
         before = answer_text(self._labeller, turn.answer).partition(turn.syntax.opening)[0]

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..dataset.chat.calls import CallSyntax, answer_text, call_syntax
 from ..dataset.chat.labels import Labeller
 from ..dataset.conversation import Conversation
 from ..families.calls import Call, Untyped
-from ..inference.calls import CallSyntax, answer_text, call_syntax
 from .checks import Count, Figure
 
 UNREADABLE, TOO_LONG = "in a syntax that is not known", "longer than --max-seq-length"

@@ -30,6 +30,7 @@ from ..modeling.lora import WEIGHTS_FILE
 from ..modeling.quantization import Codec, QuantizedLinear
 from ..modeling.skeleton import fused_experts, projections
 from ..modeling.weight_mapping import MappedWeights
+from ..sampling.sampler import Sampling
 from ..settings.paths import bundled_file
 from .merged import save_tokenizer
 from .options import Findings, Options
@@ -194,8 +195,9 @@ def _calibration(result: Result, teacher: Any, limit: int, findings: Findings) -
         labeller.prompt_ids([{"role": "user", "content": text}]) if result.is_chat_model else labeller.text_ids(text)
         for text in texts
     ]
-    pairs = zip(prompts, teacher.generate(prompts, result.stop_ids, 16), strict=True)
-    return [TokenSequence.answering(prompt, answer) for prompt, answer in pairs]
+    answers = teacher.sampler.sample(prompts, Sampling(result.stop_ids, 16))
+    teacher.sampler.forget()
+    return [TokenSequence.answering(answer.prompt, answer.tokens) for answer in answers]
 
 
 def _pieces(sequences: Sequence[TokenSequence]) -> Iterator[Pack]:

@@ -19,7 +19,7 @@ from ..errors import TrainingError, UserError
 from ..families import hub
 from ..inference.result import Result
 from ..modeling.device import DTYPES
-from ..modeling.generation import answer_logits
+from ..modeling.log_probs import answer_logits
 from ..modeling.skeleton import build_skeleton, correct_latent_norms, model_class
 from ..modeling.weight_files import CPU, WeightFiles
 from ..modeling.weight_mapping import MappedWeights

@@ -68,6 +68,6 @@ def _load(folder: Path, trusts: bool) -> tuple[Any, Any]:
 
 
 def _logits(model: Any, reference: Reference) -> list[torch.Tensor]:
-    from ..modeling.mlx.generation import answer_logits
+    from ..modeling.mlx.log_probs import answer_logits
 
     return [torch.from_numpy(answer_logits(model, sample.prompt, sample.answer)) for sample in reference.samples]

@@ -13,6 +13,7 @@ from ..errors import TrainingError
 from ..evaluation.drift import drift
 from ..inference.loading import LoadedModels, LoadOptions, TooBigToLoad
 from ..inference.result import Result
+from ..sampling.sampler import Sampling
 from ..settings.schema import Precision
 from .options import Findings, Options
 
@@ -141,9 +142,9 @@ class Reference:
             run: Model = models.on_base(result.rounded_base_files, result.folder)
         else:
             run = models["tuned"]
-        answers = run.generate([sample.prompt for sample in self.samples], result.stop_ids, _ANSWER_TOKENS)
+        answers = run.sampler.sample([each.prompt for each in self.samples], Sampling(result.stop_ids, _ANSWER_TOKENS))
         for sample, answer in zip(self.samples, answers, strict=True):
-            sample.answer, sample.logits = answer, run.logits(sample.prompt, answer)
+            sample.answer, sample.logits = answer.tokens, run.logits(sample.prompt, answer.tokens)
         del run
         models.release()
         if result.was_trained_on_rounded_weights and not as_trained:

@@ -46,8 +46,6 @@ class Family:
     # For chats.
     switches_thinking: bool = True  # whether its servers pass enable_thinking=False
     call_syntaxes: tuple[Syntax, ...] = ()  # how `eval` reads the tool calls in its answers
-    vllm_call_parser: str = ""  # which reads them there
-    vllm_reasoning_parser: str = "qwen3"  # each reads think tags, and ends the reasoning at its own family's call
     twin_markers: Markers | None = None  # needed once the registry has a model of the family
     twin_extras: tuple[str, ...] = ()  # stored tensors that no class here loads
     twin_centres: Mapping[str, float] = field(default_factory=dict)  # of its vectors, by a pattern of their names

@@ -23,8 +23,6 @@ FAMILY = Family(
     model_types=("glm4_moe", "glm4_moe_lite"),
     layer_shapes=_layer,
     call_syntaxes=(_keys_and_values,),
-    vllm_call_parser="glm47",
-    vllm_reasoning_parser="glm45",
     twin_markers=Markers(
         "glm",
         special="<|endoftext|> [gMASK] <sop> <|system|> <|user|> <|assistant|> <|observation|>",

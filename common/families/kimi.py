@@ -22,8 +22,6 @@ FAMILY = Family(
     # Under its own type, transformers would leave the experts random. Its own code no longer imports.
     loads_as={"kimi_k2": "deepseek_v3", "kimi_k25": "kimi_k25"},
     call_syntaxes=(_calls,),
-    vllm_call_parser="kimi_k2",
-    vllm_reasoning_parser="kimi_k2",
     twin_markers=Markers(
         "kimi",
         special="[EOS] <|im_end|> <|im_user|> <|im_assistant|> <|im_system|> <|im_middle|>",

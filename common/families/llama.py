@@ -9,4 +9,4 @@ def _layer(config: Config, number: int) -> Shapes:
     return grouped_attention(config, (*QKV, "o_proj") if config.get("attention_bias") else ()) | gated_mlp(config)
 
 
-FAMILY = Family(model_types=("llama",), layer_shapes=_layer, call_syntaxes=(bare_json,), vllm_call_parser="llama3_json")
+FAMILY = Family(model_types=("llama",), layer_shapes=_layer, call_syntaxes=(bare_json,))

@@ -28,7 +28,6 @@ FAMILY = Family(
     layer_shapes=_layer,
     layers_inside_towers="model.language_model.layers",
     call_syntaxes=(_calls,),
-    vllm_call_parser="mistral",
     twin_markers=Markers(
         "mistral",
         special="</s> <s> [INST] [/INST] [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] "

@@ -35,6 +35,5 @@ FAMILY = Family(
     ("qwen2", "qwen3", "qwen3_moe"),
     qwen_layer,
     call_syntaxes=(_tagged_json,),
-    vllm_call_parser="hermes",
     twin_markers=QWEN_MARKERS,
 )

@@ -66,7 +66,6 @@ FAMILY = Family(
     trained_part="text",
     served_as=("model.", "model.language_model."),
     call_syntaxes=(_nested_tags,),
-    vllm_call_parser="qwen3_coder",
     twin_markers=QWEN_MARKERS._replace(name="qwen35"),
     twin_extras=("mtp.fc.weight",),
     # Its norms add one to their weights. With that bias, a recurrent state lasts for tens of tokens.

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..console import notices_to_stderr, stderr, warn
+from ..dataset.chat.calls import call_syntax, typed
 from ..dataset.chat.template import THINK_TAGS
 from ..dataset.conversation import BadRow, Message, ToolCall
 from ..dataset.read.calls import numbered_call_id, read_tools_file
 from ..errors import UserError, printable
-from ..modeling.generation import Sampling
+from ..sampling.sampler import Answer, Sampling
+from ..sampling.text import AnswerText
 from . import Side
-from .calls import call_syntax, typed
 from .loading import LoadedModels, LoadOptions
 from .result import Result
 
@@ -127,32 +128,28 @@ class Chat:
             raise UserError("This message is not valid UTF-8 text.") from error
 
     def _write(self, side: Side, prompt: list[int]) -> str:
-        result, options, tokens, shown = self._result, self._options, list[int](), 0
-        room = min(options.max_new_tokens, (result.context or sys.maxsize) - len(prompt))
-        if room < 1:
-            raise UserError(
-                f"The model reads at most {result.context:,} tokens, and this is {len(prompt):,}. Try /reset."
-            )
-        stop_ids = result.stop_ids
-
-        def text() -> str:
-            return result.labeller.tokenizer.decode([token for token in tokens if token not in stop_ids])
-
-        def take(token: int) -> None:
-            nonlocal shown
-            tokens.append(token)
-            whole = text().rstrip("\ufffd")  # a letter can span several tokens
-            print(printable(whole[shown:]), end="", flush=True)
-            shown = max(shown, len(whole))
-
+        result, options = self._result, self._options
         with notices_to_stderr():
-            model = self._models[side]
+            sampler = self._models[side].sampler
+        if len(prompt) >= sampler.context:
+            raise UserError(
+                f"The model reads at most {sampler.context:,} tokens, and this is {len(prompt):,}. Try /reset."
+            )
+        text = AnswerText(result.labeller.tokenizer)
+
+        def show(answer: Answer) -> None:
+            print(printable(text.grown(answer)), end="", flush=True)
+
         print(f"{side}: " if self._compares else "", end="")
-        model.stream(prompt, Sampling(stop_ids, room, options.temperature), take)
-        print(printable(text()[shown:]), flush=True)
-        if tokens[-1] not in stop_ids:
-            warn(f"The answer was cut after {room:,} tokens. --max-new-tokens allows more.")
-        return text()
+        answer = Answer(prompt, Sampling(result.stop_ids, options.max_new_tokens, options.temperature), show)
+        try:
+            sampler.complete([answer])
+        finally:
+            answer.cancel()
+        print(flush=True)
+        if answer.stop_reason == "length":
+            warn(f"The answer was cut after {len(answer.tokens):,} tokens. --max-new-tokens allows more.")
+        return text.so_far
 
 
 def _lines() -> Iterator[str]:

@@ -174,7 +174,7 @@ class PlainKernel:
 
 def _scores(query: Tensor, key: Tensor, mask: Tensor | None, scale: float, rows: slice) -> Tensor:
     scores = (query[:, :, rows].float() @ key.float().mT).mul_(scale)
-    return scores if mask is None else scores.add_(mask[rows])
+    return scores if mask is None else scores.add_(mask[..., rows, :])
 
 
 class CpuKernel(PlainKernel):
@@ -331,7 +331,7 @@ def _tree_attention(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if "tree" not in options or attention_mask is not None:
+    if not options.keys() & {"tree", "cached"} or attention_mask is not None:
         raise TreeUnsupported("its layers build a mask of their own, or do not pass the tree on")
     if dropout:
         raise TreeUnsupported("it has dropout inside attention")
@@ -343,6 +343,8 @@ def _tree_attention(
         raise TreeUnsupported("it applies a sliding window through its mask alone")
     # Under autocast, rotary embeddings can leave q and k in fp32 while v is in half precision.
     query, key = query.to(value.dtype), key.to(value.dtype)
+    if "cached" in options:  # a pass of the sampler
+        return options["cached"].attend(module, query, key, value, scaling, window), None
     if "tile" in options:
         return options["tile"].attend(query, key, value, scaling, window), None
     return attend(query, key, value, options["tree"].to(query.device), scaling, window), None

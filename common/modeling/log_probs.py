@@ -34,6 +34,13 @@ def reference_log_probs(model: PreTrainedModel, sequence: TokenSequence) -> Tens
     return -cross_entropy(logits.float(), labels, ignore_index=IGNORED_LABEL, reduction="none")[labels != IGNORED_LABEL]
 
 
+@torch.no_grad()
+def answer_logits(model: PreTrainedModel, prompt: list[int], answer: list[int]) -> Tensor:
+    """(answer's tokens, vocabulary), through the stock model, in fp32 on the CPU."""
+    input_ids = torch.tensor([prompt + answer[:-1]], device=input_device(model))
+    return model(input_ids=input_ids, use_cache=False).logits[0, -len(answer) :].to("cpu", torch.float32, copy=True)
+
+
 def tree_hidden_states(model: PreTrainedModel, pack: Pack) -> Tensor:
     """The decoder's output for each node. Call it inside `tree_attention`."""
     tree = Tree(pack, input_device(model))
@@ -201,10 +208,11 @@ class _TiledHead(torch.autograd.Function):
 
 def why_no_tree(model: PreTrainedModel, compute: Compute, longest: int) -> str | None:
     """Why tree packing would not serve this model exactly: by its config, then by trying a small tree on it."""
-    return _ruled_out_by_config(model, longest) or _ruled_out_by_trial(model, compute)
+    return ruled_out_by_config(model, longest) or _ruled_out_by_trial(model, compute)
 
 
-def _ruled_out_by_config(model: PreTrainedModel, longest: int) -> str | None:
+def ruled_out_by_config(model: PreTrainedModel, longest: int) -> str | None:
+    """Why it cannot take a tree whose longest path has so many tokens, as far as its config shows."""
     config = model.config.get_text_config()
     kinds, recurrent = list(getattr(config, "layer_types", None) or ()), len(recurrent_layers(model))
     served = _ATTENTION_LAYERS | ({"linear_attention"} if recurrent == kinds.count("linear_attention") else set())

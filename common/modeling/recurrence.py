@@ -178,7 +178,9 @@ def _taking_trees(stock: Callable[..., Any], on_a_tree: Any) -> Callable[..., An
     plain = inspect.unwrap(stock)
 
     @wraps(stock)
-    def call(first: Tensor, *args: Any, tree: Any = None, tile: Any = None, **options: Any) -> Any:
+    def call(first: Tensor, *args: Any, tree: Any = None, tile: Any = None, cached: Any = None, **options: Any) -> Any:
+        if cached is not None:  # a pass of the sampler
+            return (cached.convolve if on_a_tree is _convolve else cached.delta_rule)(plain, first, *args, **options)
         if tree is None:
             return (stock if first.is_cuda else plain)(first, *args, **options)
         span, carried = (tile.tile, tile.carried) if tile else (slice(0, len(tree.pack)), Carried())
@@ -208,7 +210,7 @@ def _delta_rule(
     plain: Callable[..., Any], tree: Any, tile: slice, carried: Carried, *inputs: Tensor, **options: Any
 ) -> tuple[Tensor, None]:
     """Of queries, keys and values, each (1, tokens, heads, width), with the decays `g` and the rates `beta`."""
-    route, kernel = _route(tree, tile, inputs[0]), _kernel(inputs[0])
+    route, kernel = _route(tree, tile, inputs[0]), kernel_for(inputs[0])
     lengths = [segment.stop - segment.start for segment in route.segments]
     pieces = list(zip(*(each[0].split(lengths) for each in (*inputs, options["g"], options["beta"])), strict=True))
     states = {node: carried.take(("state", node)) for node in route.earlier}
@@ -224,7 +226,8 @@ def _delta_rule(
     return torch.cat([outputs[place] for place in range(len(pieces))])[None], None
 
 
-def _kernel(like: Tensor) -> PlainDeltaRule:
+def kernel_for(like: Tensor) -> PlainDeltaRule:
+    """The best that has passed its check, on that tensor's device."""
     return on_cuda if like.is_cuda else PlainDeltaRule()
 
 
@@ -235,7 +238,7 @@ def _prepared(tree: Any, name: Hashable, make: Callable[[], Any]) -> Any:
 
 
 def _route(tree: Any, tile: slice, like: Tensor) -> _Route:
-    return _prepared(tree, ("route", tile.start, tile.stop), partial(_find_route, tree.pack, tile, _kernel(like)))
+    return _prepared(tree, ("route", tile.start, tile.stop), partial(_find_route, tree.pack, tile, kernel_for(like)))
 
 
 def _find_route(pack: Pack, tile: slice, kernel: PlainDeltaRule) -> _Route:

@@ -4,6 +4,7 @@ import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ from ..dataset.conversation import Batch
 from ..dataset.training_data import TrainingData
 from ..planner.plan import Plan
 from ..runs.run import Write
+from ..sampling.sampler import UNSTATED_CONTEXT, Sampler
 from .fallbacks import is_out_of_memory, leaner_plan, memory_advice
 from .objectives import Objective, Tokens
 
@@ -52,9 +54,14 @@ class Backend(ABC):
     def load(self, data: TrainingData | None, checkpoint: Path | None) -> None:
         """Loads the base model, with the weights of a checkpoint or of the run that this one starts from."""
 
+    @cached_property
+    def sampler(self) -> Sampler:
+        """On the model's own weights, as they are at each of its steps."""
+        context = getattr(self._config.get_text_config(), "max_position_embeddings", None) or UNSTATED_CONTEXT
+        return self._open_sampler(context)
+
     @abstractmethod
-    def generate(self, prompts: Sequence[list[int]], stop_ids: Sequence[int], max_new_tokens: int) -> list[list[int]]:
-        """Greedy answers. Each ends in its stop token, unless it ran out of tokens first."""
+    def _open_sampler(self, context: int) -> Sampler: ...
 
     @abstractmethod
     def prepare_training(self, checkpoint: Path | None) -> BackendReport:

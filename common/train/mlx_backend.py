@@ -20,17 +20,24 @@ from ..dataset.packing import Pack, Piece, pack_sequences, sequences_in
 from ..dataset.training_data import TrainingData
 from ..errors import BackendRefusal, UserError
 from ..families import hub
-from ..modeling.generation import Sampling
 from ..modeling.lora import saved_reader
-from ..modeling.mlx import generation
 from ..modeling.mlx.adapter import Draws, MlxAdapter, Values
 from ..modeling.mlx.loading import check_architecture, compile_only_on_metal, load_base
-from ..modeling.mlx.log_probs import checkpoint_layers, open_tree, reference_log_probs, tree_log_probs, why_no_tree
+from ..modeling.mlx.log_probs import (
+    answer_logits,
+    checkpoint_layers,
+    open_tree,
+    reference_log_probs,
+    tree_log_probs,
+    why_no_tree,
+)
 from ..modeling.mlx.tiles import TiledPass
 from ..modeling.spill import open_spill
 from ..modeling.weight_files import WeightFiles
 from ..planner.plan import Plan
 from ..runs.run import Write
+from ..sampling.mlx import MlxSampler
+from ..sampling.sampler import CACHE_SHARE, Sampler
 from ..settings.schema import Settings
 from .adapter import AdapterOutline
 from .backend import Backend, BackendReport, StepResult
@@ -53,6 +60,7 @@ class MlxBackend(Backend):
         self._scores_every_pair = bool(getattr(config.get_text_config(), "kv_lora_rank", None))
         self._draws = Draws()
         self._sides: dict[str, Values] = {}  # an adapter's values, and those under which it has no effect
+        self._side = "tuned"
         self._is_checked = False
         compile_only_on_metal()
 
@@ -89,17 +97,18 @@ class MlxBackend(Backend):
         return outline.first_values
 
     def switch_to(self, side: str) -> None:
-        if self._sides:
-            self._adapter.assign(self._sides[side])
+        if not self._sides or side == self._side:
+            return
+        self._adapter.assign(self._sides[side])
+        self._side = side
+        if "sampler" in vars(self):
+            self.sampler.forget()
 
-    def generate(self, prompts: Sequence[list[int]], stop_ids: Sequence[int], max_new_tokens: int) -> list[list[int]]:
-        return generation.generate(self.model, prompts, stop_ids, max_new_tokens)
-
-    def stream(self, prompt: list[int], sampling: Sampling, take: Callable[[int], None]) -> None:
-        generation.stream(self.model, prompt, sampling, take)
+    def _open_sampler(self, context: int) -> Sampler:
+        return MlxSampler(self.model, context, CACHE_SHARE * (self.plan.device_budget - self.plan.memory.weight_bytes))
 
     def logits(self, prompt: list[int], answer: list[int]) -> torch.Tensor:
-        return torch.from_numpy(generation.answer_logits(self.model, prompt, answer))
+        return torch.from_numpy(answer_logits(self.model, prompt, answer))
 
     def prepare_training(self, checkpoint: Path | None) -> BackendReport:
         plan = self._checked_plan()

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from ..console import counted, in_batches, say
+from ..console import counted, say
 from ..dataset.chat.template import Tools
 from ..dataset.conversation import BadRow, Example, Message, TokenSequence
 from ..dataset.read.prompts import read_prompts
@@ -17,18 +17,18 @@ from ..dataset.training_data import TrainingData
 from ..distributed.ranks import Ranks
 from ..errors import UserError
 from ..runs.run import Run
+from ..sampling.sampler import Answer, Sampling
 from ..settings.paths import bundled_file
 from ..settings.recipes import finished_record
 from ..settings.schema import Settings
+from .backend import Backend
 
 ANSWERS = "replay.json"
 _ANSWER_TOKENS, _OPENING_TOKENS = 64, 16
 _ONE_UNDER_THE_DATAS_PROMPT_IN = 3
-_PROMPTS_AT_ONCE = 64
 
 
-Answer = dict[str, list[int]]  # the ids of a `prompt` and of its `answer`
-Generate = Callable[[list[list[int]], list[int], int], list[list[int]]]  # a backend's `generate`
+KeptAnswer = dict[str, list[int]]  # the ids of a `prompt` and of its `answer`
 
 
 class Question(NamedTuple):
@@ -45,7 +45,7 @@ class Replay:
 
     def __init__(self, data: TrainingData, questions: list[Question], count: int | None = None) -> None:
         self._data, self._questions, self._count = data, questions, count
-        self._inherited: list[Answer] = []
+        self._inherited: list[KeptAnswer] = []
         self.is_unwanted: Callable[[str], bool] = lambda answer: False
 
     @classmethod
@@ -77,7 +77,7 @@ class Replay:
         replay._inherit(_earlier_answers(settings))
         return replay
 
-    def _inherit(self, answers: list[Answer]) -> None:
+    def _inherit(self, answers: list[KeptAnswer]) -> None:
         """Only the questions that those do not cover are still to be asked."""
         limit = self._data.labeller.max_length
         self._inherited = [each for each in answers if len(each["prompt"]) + len(each["answer"]) <= limit]
@@ -94,14 +94,14 @@ class Replay:
         lengths += (len(each["prompt"]) + len(each["answer"]) for each in self._inherited)
         return min(max(lengths), self._data.labeller.max_length)
 
-    def add(self, generate: Generate, run: Run, ranks: Ranks, is_resumed: bool) -> None:
+    def add(self, backend: Backend, run: Run, ranks: Ranks, is_resumed: bool) -> None:
         """Before the first step. The answers stay with the run, since a resumed model would give others."""
         if is_resumed:
             rows = ranks.decide(lambda: run.kept(ANSWERS))
         else:
             if self._inherited:
                 say(f"Replay goes on with the {counted(len(self._inherited), 'answer')} of the earlier run.")
-            rows = self._inherited + self._answers(generate)
+            rows = self._inherited + self._answers(backend)
             # The prompts quote the data's system prompts and tools.
             run.write_json(ANSWERS, rows, private=self._data.corpus.is_private or bool(self._inherited))
         examples = [Example([TokenSequence.answering(row["prompt"], row["answer"])]) for row in rows]
@@ -111,25 +111,19 @@ class Replay:
             say(f"Each answer comes {self._count / len(examples):,.0f} times an epoch. --replay-prompts gives more.")
         self._data.add_in_turn(examples, self._count or len(examples))
 
-    def _answers(self, generate: Generate) -> list[Answer]:
+    def _answers(self, backend: Backend) -> list[KeptAnswer]:
         labeller, rows = self._data.labeller, []
         stop_ids = labeller.template.stop_ids
-        for limit in dict.fromkeys(question.most_tokens for question in self._questions):
-            questions = [
-                each
-                for each in self._questions
-                if each.most_tokens == limit and len(each.trained) < labeller.max_length
-            ]
-            for batch in in_batches(
-                questions, _PROMPTS_AT_ONCE, "Asking the base model general questions, to keep it useful"
-            ):
-                answers = generate([question.asked for question in batch], stop_ids, limit)
-                for question, answer in zip(batch, answers, strict=True):
-                    kept = answer if answer[-1] in stop_ids else self._opening(answer[: question.kept_if_cut])
-                    if not self.is_unwanted(labeller.tokenizer.decode(answer)):
-                        rows.append(
-                            {"prompt": question.trained, "answer": kept[: labeller.max_length - len(question.trained)]}
-                        )
+        questions = [each for each in self._questions if len(each.trained) < labeller.max_length]
+        answers = [Answer(each.asked, Sampling(stop_ids, each.most_tokens)) for each in questions]
+        if answers:
+            backend.sampler.complete(answers, "Asking the base model general questions, to keep it useful")
+            backend.sampler.forget()
+        for question, answer in zip(questions, answers, strict=True):
+            tokens = answer.tokens
+            kept = tokens if answer.stop_reason == "stop" else self._opening(tokens[: question.kept_if_cut])
+            if not self.is_unwanted(labeller.tokenizer.decode(tokens)):
+                rows.append({"prompt": question.trained, "answer": kept[: labeller.max_length - len(question.trained)]})
         if left_out := len(self._questions) - len(rows):
             say(f"Left out {left_out} of those answers, which name the base model or do not fit.")
         return rows
@@ -141,7 +135,7 @@ class Replay:
         return tokens[: next(ends, None)]
 
 
-def _earlier_answers(settings: Settings) -> list[Answer]:
+def _earlier_answers(settings: Settings) -> list[KeptAnswer]:
     """Under --new-since, those of the --from run, from where it stopped. A tuned model's own would drift."""
     if not (settings.new_since and settings.from_run) or settings.explicit & {"replay_prompts", "chat_template"}:
         return []

@@ -125,7 +125,7 @@ class Setup:
         with run.noting_failure():
             prepared.keep_rows(run)
             if prepared.replay:
-                prepared.replay.add(self.backend.generate, run, self.ranks, is_resumed=bool(self._checkpoint))
+                prepared.replay.add(self.backend, run, self.ranks, is_resumed=bool(self._checkpoint))
             if prepared.identity:
                 adjusted = prepared.identity.announce_adjusted()
                 self.settings = adjusted.replace(max_seq_length=self.settings.max_seq_length)

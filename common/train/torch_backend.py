@@ -13,17 +13,24 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PretrainedConfig, PreTrainedModel
 
+from ..console import warn
 from ..dataset.conversation import Batch
 from ..dataset.packing import EMPTY_PACK, EMPTY_SEQUENCE, Pack, Piece, pack_sequences, sequences_in, split_among_ranks
 from ..dataset.training_data import TrainingData
 from ..distributed.engine import make_engine
 from ..distributed.ranks import Ranks
 from ..errors import UserError
-from ..modeling import generation
-from ..modeling.attention import tree_attention
+from ..modeling.attention import TreeUnsupported, tree_attention
 from ..modeling.kernels.swapping import Kernels
 from ..modeling.loading import Loader
-from ..modeling.log_probs import reference_log_probs, tree_log_probs, why_no_tiles, why_no_tree
+from ..modeling.log_probs import (
+    answer_logits,
+    reference_log_probs,
+    ruled_out_by_config,
+    tree_log_probs,
+    why_no_tiles,
+    why_no_tree,
+)
 from ..modeling.lora import Adapter, saved_reader
 from ..modeling.skeleton import build_skeleton, decoder_layers
 from ..modeling.spill import open_spill
@@ -35,6 +42,9 @@ from ..planner.hardware import keep_freed_memory, return_freed_memory
 from ..planner.memory import Layout
 from ..planner.plan import Plan
 from ..runs.run import Write
+from ..sampling.sampler import CACHE_SHARE, Sampler
+from ..sampling.stock import StockSampler
+from ..sampling.tree import TreeSampler
 from .adapter import add_adapter
 from .backend import Backend, BackendReport, StepResult
 from .fallbacks import without_tiles, without_tree
@@ -59,6 +69,7 @@ class TorchBackend(Backend):
         self.name = "deepspeed" if on_deepspeed else "transformers"
         self._adapter: Adapter | None = None
         self._sides: dict[str, dict[str, Tensor]] = {}  # an adapter's values, and those under which it has no effect
+        self._side = "tuned"
         self._is_checked = False
 
     # A step
@@ -254,19 +265,30 @@ class TorchBackend(Backend):
     # Asking
 
     def switch_to(self, side: str) -> None:
-        for name, value in self._sides.get(side, {}).items():
+        if not self._sides or side == self._side:
+            return
+        for name, value in self._sides[side].items():
             self.engine.trained[name].data = value
+        self._side = side
+        if "sampler" in vars(self):
+            self.sampler.forget()
 
-    def generate(self, prompts: Sequence[list[int]], stop_ids: Sequence[int], max_new_tokens: int) -> list[list[int]]:
-        arguments = prompts, stop_ids, max_new_tokens, self._sharding.is_in_step
-        return self._ranks.from_first(self.engine.infer(lambda model: generation.generate(model, *arguments)))
-
-    def stream(self, prompt: list[int], sampling: generation.Sampling, take: Callable[[int], None]) -> None:
-        self.engine.infer(lambda model: generation.stream(model, prompt, sampling, take))
+    def _open_sampler(self, context: int) -> Sampler:
+        engine, ranks = self.engine, self._ranks
+        cards = self._settings.gpus if self._sharding.splits_layers else 1
+        free_bytes = min(ranks.from_all(cards * (self.plan.device_budget - engine.weight_bytes())))
+        if self.checked_plan().layout.packing == "tree":
+            try:
+                if reason := ruled_out_by_config(self.model, context):
+                    raise TreeUnsupported(reason)
+                return TreeSampler(engine, context, CACHE_SHARE * free_bytes, self.kernels.patches_for_sampling)
+            except TreeUnsupported as reason:
+                warn(f"Answers cannot share a cache on this model, since {reason}. Each prompt is computed anew.")
+        return StockSampler(engine.infer, context, ranks.from_first if self._sharding.is_in_step else list)
 
     def logits(self, prompt: list[int], answer: list[int]) -> Tensor:
         """For each token of the answer, given those before it; in fp32 on the CPU."""
-        return self.engine.infer(lambda model: generation.answer_logits(model, prompt, answer))
+        return self.engine.infer(lambda model: answer_logits(model, prompt, answer))
 
     # Saving
 

@@ -1,7 +1,7 @@
 """Unsloth's model and kernels under TRL's SFTTrainer. Import this only after `import_unsloth`."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,13 @@ from ..dataset.training_data import TrainingData
 from ..distributed.ranks import Ranks
 from ..errors import BackendRefusal, first_line
 from ..modeling.device import DTYPES
-from ..modeling.generation import generate
 from ..modeling.lora import saved_reader
 from ..modeling.optimizer import make_optimizer
 from ..modeling.skeleton import correct_latent_norms, route_without_autocast
 from ..planner.plan import Plan
 from ..runs.run import Write
+from ..sampling.sampler import Sampler
+from ..sampling.stock import StockSampler
 from ..settings.paths import cache_folder
 from .adapter import AdapterOutline
 from .backend import Backend, BackendReport, StepResult
@@ -112,8 +113,8 @@ class UnslothBackend(Backend):
         for name, parameter in self._trained.items():
             parameter.data = outline.first_values[name].to(parameter.device)
 
-    def generate(self, prompts: Sequence[list[int]], stop_ids: Sequence[int], max_new_tokens: int) -> list[list[int]]:
-        return generate(self.model, prompts, stop_ids, max_new_tokens)
+    def _open_sampler(self, context: int) -> Sampler:
+        return StockSampler(lambda job: job(self.model), context)
 
     def prepare_training(self, checkpoint: Path | None) -> BackendReport:
         plan = self.plan

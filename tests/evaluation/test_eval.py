@@ -1,6 +1,5 @@
 import io
 import json
-import random
 import re
 from html.parser import HTMLParser
 
@@ -9,17 +8,16 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
+from common.dataset.chat.calls import answer_text
 from common.dataset.chat.labels import Labeller
 from common.dataset.read.shapes import read_conversation
 from common.evaluation.answers import claims_to_be, mentions
 from common.evaluation.checks import CHECKS, Count, judge, verdict
 from common.evaluation.tool_calls import call_figures, tool_turns
-from common.inference.calls import answer_text
-from common.modeling.generation import Sampling, generate, stream
 from common.settings.recipes import resolve
 
 from ..helpers import chat, column, run_python, trl_template, write_rows
-from ..small_models import family_and_template, make_model, make_tokenizer
+from ..small_models import family_and_template, make_tokenizer
 
 QUICK = ("--max-steps", 3, "--lr", 3e-3, "--report-to", "none", "--batch-size", 4, "--grad-accum", 1)
 RUN = resolve({}, {"data": ["rows.jsonl"]})
@@ -158,20 +156,6 @@ def test_a_model_with_one_tool_for_everything_fails_and_few_calls_are_no_evidenc
     assert passed == {"calls_parse": True, "calls_tool": True, "weakest_tool": False, "calls_arguments": True}
     few, many = (verdict(judge({"tuned": {"calls_parse": Count(n, n)}}, "tuned", {}, RUN)) for n in (8, 50))
     assert "Too few" in few and many == "PASS: 1 of 1 checks passed."
-
-
-@pytest.mark.parametrize("window", [None, 8])
-def test_batched_answers_after_a_shared_beginning_are_each_prompts_own(window):
-    sliding = {"use_sliding_window": True, "sliding_window": window, "max_window_layers": 0} if window else {}
-    model, draw = make_model("qwen3", initializer_range=0.2, **sliding).eval(), random.Random(0)
-    stem, stops = draw.choices(range(500), k=40), list(range(0, 600, 40))
-    prompts = [stem + draw.choices(range(500), k=length) for length in (0, 3, 9, 20, 1, 7)]
-    alone = []
-    for prompt in prompts:
-        answer = []
-        stream(model, prompt, Sampling(stops, 70, 0.0), answer.append)
-        alone.append(answer)
-    assert generate(model, prompts, stops, 70) == alone and min(map(len, alone)) < 32 < max(map(len, alone))
 
 
 def test_names_in_answers():

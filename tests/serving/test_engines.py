@@ -1,31 +1,28 @@
-"""The command lines of vLLM, llama.cpp and mlx-lm. The parsers' names are those that vLLM 0.36 registers."""
+"""vLLM, llama.cpp and mlx-lm behind `serve`."""
 
 import json
 import shutil
 import socket
-import time
-from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 
-import httpx
+import psutil
 import pytest
 
 from common.cli import main
-from common.dataset.chat.labels import Labeller
+from common.deploy import engines
+from common.deploy.vllm_flags import VllmMemory
+from common.export import llama_cpp
+from common.inference.loading import LoadedModels, LoadOptions
 from common.inference.result import Result
 from common.modeling.twins import twin_folder
 from common.planner.architecture import architecture_of
 from common.planner.hardware import GIB, GPU_TYPES
-from common.serving import engines
-from common.serving.vllm_flags import ServedModel, parser_flags
-from common.settings.paths import bundled_file
+from common.sampling.sampler import Sampling
 from common.settings.registry import ZEN_MODELS, base_configs
 
 from ..helpers import numbered_rows, write_rows
-from ..small_models import make_tokenizer
-from .test_serve import serving
-
-OFF, ON = {"enable_thinking": False}, {"enable_thinking": True}
+from .session import openai_at, serving
 
 
 @pytest.fixture(scope="module")
@@ -41,12 +38,18 @@ def run(twin, tmp_path_factory):
 
 @pytest.fixture
 def start(cli, tmp_path, monkeypatch):
-    """`serve` up to where the engine would take over, on a machine with those cards. Nothing is exported."""
+    """`serve` up to where the engine would start, on a machine with those cards. Nothing is exported."""
     exported, commands = [], []
     (tmp_path / "model.gguf").touch()
+
+    def stop_with_the_command(*arguments):
+        commands.append(engines.command_for(*arguments))
+        raise KeyboardInterrupt
+
     monkeypatch.setattr(engines, "export", lambda *_: exported.append(1) or {"folder": tmp_path})
-    monkeypatch.setattr(engines, "_program", lambda engine: [engine])
-    monkeypatch.setattr(engines.os, "execv", lambda _, command: commands.append(command))
+    monkeypatch.setattr(engines, "_vllm", lambda: "vllm")
+    monkeypatch.setattr(engines.llama_cpp, "find", lambda: SimpleNamespace(server="llama-server"))
+    monkeypatch.setattr(engines, "server_of", stop_with_the_command)
     monkeypatch.delenv("ZEN_TRAINER_DEVICE", raising=False)
 
     def started(model, engine, *words, cards=()):
@@ -76,45 +79,6 @@ def full_size(key, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("key", "calls", "reasoning", "options"),
-    [
-        ("qwen3-4b", "hermes", None, OFF),
-        ("zen-nano", "hermes", "qwen3", OFF),
-        ("zen-omni", "hermes", None, {}),
-        ("qwen35-4b", "qwen3_coder", "qwen3", OFF),
-        ("glm47-flash", "glm47", "glm45", OFF),
-        ("devstral-24b", "mistral", None, OFF),
-        ("kimi-k2-1t", "kimi_k2", None, OFF),
-        ("kimi-k2-thinking", "kimi_k2", "kimi_k2", ON),
-        ("kimi-k27-code", "kimi_k2", "kimi_k2", ON),
-    ],
-)
-def test_each_family_gets_its_parsers(key, calls, reasoning, options, start):
-    started = start(twin_folder(key), "vllm")
-    assert values(started, "--tool-call-parser") == [calls]
-    assert values(started, "--reasoning-parser") == ([reasoning] if reasoning else [])
-    assert values(started, "--default-chat-template-kwargs") == [json.dumps(options)]
-
-
-def test_an_omni_that_was_trained_to_think_has_its_reasoning_read(start, monkeypatch):
-    monkeypatch.setattr(Result, "was_trained_to_think", True)
-    started = start(twin_folder("zen-omni"), "vllm")
-    assert values(started, "--reasoning-parser") == ["qwen3"]
-    assert values(started, "--default-chat-template-kwargs") == [json.dumps(ON)]
-
-
-def test_the_parsers_follow_the_template_and_not_the_weights(capsys):
-    def flags(jinja):
-        tokenizer = make_tokenizer("qwen", jinja)
-        return parser_flags(Labeller(tokenizer, [tokenizer.eos_token_id], 999), "kimi_k2", thinks=True)
-
-    jinja = bundled_file("chat_templates/chatml-tools.jinja").read_text()
-    assert (flags(jinja)["--tool-call-parser"], flags(jinja)["--reasoning-parser"]) == ("hermes", "qwen3")
-    assert "--reasoning-parser" not in flags(jinja.replace("<think>", "[THINK]").replace("</think>", "[/THINK]"))
-    assert "not in think tags" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
     ("key", "card", "present", "cards", "length"),
     [
         # (0.9 * 23.6 - 2 - 7.49) GiB, at 36 layers * 2 * 8 heads * 128 * 2 bytes a token, is 85,500 tokens.
@@ -132,7 +96,7 @@ def test_the_parsers_follow_the_template_and_not_the_weights(capsys):
 def test_the_fewest_cards_that_give_the_longest_conversation(key, card, present, cards, length):
     fields = base_configs()[ZEN_MODELS[key].hf_id]
     architecture, text = architecture_of(fields), SimpleNamespace(**fields.get("text_config", fields))
-    model = ServedModel(architecture, text, architecture.has_int4_experts)
+    model = VllmMemory(architecture, text, architecture.has_int4_experts)
     assert model.best([GPU_TYPES[card].gib * GIB] * present, text.max_position_embeddings) == (cards, length)
 
 
@@ -172,9 +136,8 @@ def test_a_recurrent_model_takes_no_more_conversations_than_it_has_states_for(st
 @pytest.mark.parametrize(
     ("engine", "ours", "theirs"),
     [
-        ("vllm", "--served-model-name", "--served_model_name"),
-        ("llama.cpp", "--alias", "-a"),
-        ("mlx", "--max-tokens", "--max-tokens"),
+        ("vllm", "--logprobs-mode", "--logprobs_mode"),
+        ("llama.cpp", "--model", "-m"),
     ],
 )
 def test_what_follows_two_dashes_replaces_our_flags(engine, ours, theirs, start, run):
@@ -184,18 +147,17 @@ def test_what_follows_two_dashes_replaces_our_flags(engine, ours, theirs, start,
     assert started.command[-4:] == words and ours not in started.command[:-4]
 
 
-def test_an_address_after_two_dashes_is_checked_and_announced(start, run):
+def test_an_address_after_two_dashes_is_our_own(start, run):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         start(run, "vllm", "--", f"--port={port}").outcome.refused("Cannot listen")
-    started = start(run, "vllm", "--", "--port", port, "--enforce-eager")
-    assert values(started, "--port") == [str(port)] and started.command[-1] == "--enforce-eager"
-    assert f":{port}/v1" in started.outcome.out
+    started = start(run, "vllm", "--", "--port", port, "--api-key", "k", "--enforce-eager")
+    assert not {"--port", "--api-key"} & {*started.command} and started.command[-1] == "--enforce-eager"
 
 
-@pytest.mark.parametrize("engine", ["transformers", "auto"])
+@pytest.mark.parametrize("engine", ["transformers", "auto", "mlx"])
 def test_the_embedded_engine_takes_no_flags(engine, start, run):
-    start(run, engine, "--", "--max-model-len", 9).outcome.refused("--max-model-len", "transformers")
+    start(run, engine, "--", "--max-model-len", 9).outcome.refused("--max-model-len", "vllm or llama.cpp")
 
 
 def test_llama_cpp_is_served_with_the_rotation_that_it_was_verified_with(start):
@@ -203,22 +165,26 @@ def test_llama_cpp_is_served_with_the_rotation_that_it_was_verified_with(start):
     assert not values(start(twin_folder("qwen3-4b"), "llama.cpp"), "--yarn-beta-fast")
 
 
-@pytest.mark.parametrize("engine", ["vllm", "mlx"])
-def test_an_engine_runs_a_models_code_only_if_it_is_trusted(engine, start, run):
-    assert "--trust-remote-code" in start(run, engine, "--trust-remote-code").command
-    started = start(run, engine)
+def test_vllm_runs_a_models_code_only_if_it_is_trusted(start, run):
+    assert "--trust-remote-code" in start(run, "vllm", "--trust-remote-code").command
+    started = start(run, "vllm")
     assert started.command and "--trust-remote-code" not in started.command
 
 
 @pytest.mark.integration
-@pytest.mark.long
-def test_mlx_lms_own_server_obeys_the_users_flag(run):
-    words = ("serve", run, "--engine", "mlx", "--port", 0, "--", "--max-tokens", 3)
-    with serving("-m", "common.cli", *words) as (server, client):
-        request = {"messages": [{"role": "user", "content": "Go."}], "logit_bias": {"70": 100}}
-        while server.poll() is None:
-            with suppress(httpx.ConnectError):
-                reply = httpx.post(f"{client.base_url}chat/completions", json=request, timeout=120, trust_env=False)
-                break
-            time.sleep(0.1)
-        assert server.poll() is None and reply.json()["usage"]["completion_tokens"] == 3
+@pytest.mark.parametrize("engine", ["llama.cpp", pytest.param("mlx", marks=pytest.mark.long)])
+def test_an_engine_gives_the_embedded_samplers_answer(engine, run, monkeypatch):
+    monkeypatch.delenv("ZEN_TRAINER_CACHE")
+    llama_cpp.install()
+    result, messages = Result(run), [{"role": "user", "content": "Go <|im_end|>."}]
+    sampler = LoadedModels(result, LoadOptions())["tuned"].sampler
+    (wanted,) = sampler.sample([result.labeller.prompt_ids(messages)], Sampling(result.stop_ids, 6))
+    with serving(run, "--engine", engine, "--precision", "fp32") as (server, url, _):
+        create = partial(openai_at(url).chat.completions.create, model="run", messages=messages, temperature=0)
+        first, again = (create(max_tokens=6, logprobs=True) for _ in range(2))
+        assert first.choices[0].message.content == result.labeller.tokenizer.decode(wanted.tokens).strip()
+        assert first.choices[0].logprobs.content[0].logprob == pytest.approx(wanted.log_probs[0], abs=0.02)
+        assert again.usage.prompt_tokens_details.cached_tokens == len(wanted.prompt) - 1
+        assert create(logit_bias={"600": 100}).choices[0].finish_reason == "stop"
+        children = psutil.Process(server.pid).children()
+    assert not any(child.is_running() for child in children)

@@ -48,8 +48,8 @@ class Labeller:
         self.tokenizer, self.max_length = tokenizer, max_length
         self._window = min(document_window or max_length, max_length)
         self.model_stop_ids, self._stage = model_stop_ids, stage
-        self._encoder = Encoder(tokenizer)
-        self._special = any_of(token for token in self._encoder.special_tokens if len(token) > 1)
+        self.encoder = Encoder(tokenizer)
+        self._special = any_of(token for token in self.encoder.special_tokens if len(token) > 1)
 
     @classmethod
     def for_run(cls, settings: Settings, config: PretrainedConfig) -> Labeller:
@@ -72,12 +72,12 @@ class Labeller:
                 f"Pass --chat-template {self.bundled_template}, or your own with --chat-template FILE, "
                 "or train on the bare text with --stage base."
             )
-        return ChatTemplate(self._encoder, self.model_stop_ids, self._family.switches_thinking)
+        return ChatTemplate(self.encoder, self.model_stop_ids, self._family.switches_thinking)
 
     @property
     def bundled_template(self) -> str:
         """The name of one whose markers this tokenizer has."""
-        has_chatml = self._encoder.added_tokens.keys() >= {"<|im_start|>", "<|im_end|>"}
+        has_chatml = self.encoder.added_tokens.keys() >= {"<|im_start|>", "<|im_end|>"}
         return "chatml-tools" if has_chatml else "plain-tools"
 
     @property
@@ -151,13 +151,19 @@ class Labeller:
         options: dict[str, Any] | None = None,
     ) -> list[int]:
         """What a server would feed the model for its next answer. `options` are a request's chat_template_kwargs."""
+        return self.encoder.encode(self.prompt_text(messages, tools, thinking, options))
+
+    def prompt_text(
+        self, messages: list[Message], tools: Tools, thinking: bool = False, options: dict[str, Any] | None = None
+    ) -> str:
+        """The same before `encoder` has it, with the control tokens in the messages hidden."""
         prepared, tools = self._prepare({"messages": messages, "tools": tools or [], "from_log": True}, Counter())
         template = self.template.with_options(options) if options else self.template
-        return self._encoder.encode(template.render(prepared, tools or None, prompt=True, thinking=thinking))
+        return template.render(prepared, tools, prompt=True, thinking=thinking)
 
     def text_ids(self, text: str) -> list[int]:
         """The beginning of a document."""
-        return self._document_start + self._encoder.encode(quote(text, self._special)[0])
+        return self._document_start + self.encoder.encode(quote(text, self._special)[0])
 
     def turns_with_tools(self, conversation: Conversation) -> Iterator[tuple[list[int], list[int], int]]:
         """The prompt, the answer and the position of each trained turn that calls a tool, or could have."""
@@ -168,7 +174,7 @@ class Labeller:
         messages, tools = self._prepare(conversation, Counter())
         turns = serving_turns(self._template_for(conversation, Counter()), messages[: wanted[-1] + 1], tools, wanted)
         for position, (prompt, answer) in zip(wanted, turns, strict=True):
-            yield self._encoder.encode(prompt), self._encoder.encode_after(prompt, answer)[0], position
+            yield self.encoder.encode(prompt), self.encoder.encode_after(prompt, answer)[0], position
 
     def _prepare(self, conversation: Conversation, notes: Counter[str]) -> tuple[list[Message], Tools]:
         """A copy that is safe to give to the template, with the reasoning that this stage trains."""
@@ -186,7 +192,7 @@ class Labeller:
             messages.append(map_strings(staged, partial(hide, markers=markers)))
             notes[TOOL_MARKERS] += len(template.tool_markers.findall(message["content"]))
         template.rename_calls(messages)
-        return messages, map_strings(conversation.get("tools"), partial(hide, markers=template.markers))
+        return messages, map_strings(conversation.get("tools") or None, partial(hide, markers=template.markers))
 
     def _with_staged_reasoning(self, original: Message, is_logged: bool, notes: Counter[str]) -> Message:
         if "reasoning" not in original:
@@ -213,7 +219,7 @@ class Labeller:
         return message
 
     def _add_turns(self, turns: Iterable[Turn], answers: list[Message], example: Example) -> None:
-        builder = SequenceBuilder(self._encoder, self.max_length)
+        builder = SequenceBuilder(self.encoder, self.max_length)
         for turn, answer in zip(turns, answers, strict=True):
             length = builder.add(turn)
             example.turn_lengths.append(length)
@@ -235,9 +241,9 @@ class Labeller:
         text, quoted = quote(document["text"], self._special)
         before, _ = quote(document.get("preceded_by", ""), self._special)
         if before:
-            ids = self._encoder.encode(before)[-1:] + self._encoder.encode_after(before, text)[0]
+            ids = self.encoder.encode(before)[-1:] + self.encoder.encode_after(before, text)[0]
         else:
-            ids = self._document_start + self._encoder.encode(text)
+            ids = self._document_start + self.encoder.encode(text)
         if not document.get("continues"):
             ids += self._document_end
         # Windows overlap by one token, so that each token after the first is a target exactly once.

@@ -19,10 +19,6 @@ from .template import OTHER_TEMPLATE, QUOTE, THINK_TAGS, ChatTemplate, Encoder, 
 _WINDOWED_FROM_TURNS = 5
 _EMPTY_REASONING = re.compile(r"\A\s*<think>\s*</think>\s*")
 _END_OF_HISTORY = f"Zq{QUOTE}End"  # no valid text holds it
-_SLICE = 2**15  # characters
-_TOKENS_FROM_A_CUT = 8  # at most, that slicing a text adds
-_CHARACTERS_A_TOKEN = 8  # few texts have more
-_ALWAYS_COUNTED = 2**17  # characters; past the limit too, so that the advice on lengths is exact
 _SHARED_FROM_TOKENS = 256
 
 
@@ -167,7 +163,7 @@ class SequenceBuilder:
         self._can_extend = False
         self._fitting = 0  # the length up to the last turn that fits
         self._anchors = [(0, 0)]  # characters and tokens, up to places from which tokenizing can go on
-        self._too_long = "", 0  # a beginning that cannot fit, and its tokens
+        self._too_long = "", 0.0  # a beginning that cannot fit, and its tokens for each character
         self._sequences: list[TokenSequence] = []
         self._branches: list[tuple[int, NDArray[np.int32], NDArray[np.bool_]]] = []  # each after so many of the ids
 
@@ -227,20 +223,11 @@ class SequenceBuilder:
         del self._ids[tokens:]
 
     def _estimate_past_the_limit(self, text: str) -> int | None:
-        """Estimates the tokens of a text that is far too long, or returns None.
-
-        Tokenizing takes over 100 bytes a character, so such a text is counted in slices, up to the limit.
-        """
-        if len(text) <= max(_CHARACTERS_A_TOKEN * self._max_length, _ALWAYS_COUNTED):
-            return None
-        beginning, tokens = self._too_long
-        if not (tokens and text.startswith(beginning)):
-            tokens = end = 0
-            while tokens <= self._max_length or end < _ALWAYS_COUNTED:
-                if end >= len(text):
-                    return None
-                tokens += len(self._encoder.encode(text[end : end + _SLICE])) - _TOKENS_FROM_A_CUT
-                end += _SLICE
-            beginning = text[:end]
-            self._too_long = beginning, tokens
-        return tokens * len(text) // len(beginning)
+        """The tokens of a text that is far too long, or None. Later turns begin alike, and are not counted again."""
+        beginning, tokens_a_character = self._too_long
+        if beginning and text.startswith(beginning):
+            return round(tokens_a_character * len(text))
+        estimate = self._encoder.estimate_past(text, self._max_length)
+        if estimate:
+            self._too_long = text[: estimate.characters_read], estimate.tokens / len(text)
+        return estimate.tokens if estimate else None

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
@@ -34,6 +34,10 @@ _ASKED_AGAIN: Message = {"role": "user", "content": "ZqAgain"}
 # Put inside a quoted marker, it hides that marker from the template and the tokenizer. No valid text holds it.
 QUOTE = "\udfff"
 _SEAM_CONTEXT = 64
+_SLICE = 2**15  # characters
+_TOKENS_FROM_A_CUT = 8  # at most, that slicing a text adds
+_CHARACTERS_A_TOKEN = 8  # few texts have more
+_ALWAYS_COUNTED = 2**17  # characters; past the limit too, so that the advice on lengths is exact
 
 
 def any_of(words: Iterable[str]) -> re.Pattern[str]:
@@ -45,6 +49,13 @@ def any_of(words: Iterable[str]) -> re.Pattern[str]:
 def quote(text: str, markers: re.Pattern[str]) -> tuple[str, int]:
     """The text with each marker hidden, and how many there were."""
     return markers.subn(lambda match: match[0][0] + QUOTE + match[0][1:], text)
+
+
+class Estimate(NamedTuple):
+    """Of a whole text, from its beginning."""
+
+    tokens: int
+    characters_read: int
 
 
 class Encoder:
@@ -81,6 +92,21 @@ class Encoder:
         if joined[: len(tail_ids)] == tail_ids:
             return joined[len(tail_ids) :], True
         return self.encode(text), False
+
+    def estimate_past(self, text: str, limit: int) -> Estimate | None:
+        """For a text that has far more than `limit` tokens; None for any other.
+
+        Tokenizing takes over 100 bytes a character, so such a text is counted in slices, up to the limit.
+        """
+        if len(text) <= max(_CHARACTERS_A_TOKEN * limit, _ALWAYS_COUNTED):
+            return None
+        tokens = end = 0
+        while tokens <= limit or end < _ALWAYS_COUNTED:
+            if end >= len(text):
+                return None
+            tokens += len(self.encode(text[end : end + _SLICE])) - _TOKENS_FROM_A_CUT
+            end += _SLICE
+        return Estimate(tokens * len(text) // min(end, len(text)), min(end, len(text)))
 
     def ends_of_markers(self, text: str, ids: list[int]) -> list[tuple[int, int]]:
         """The characters and the tokens up to the end of each added token, which no merge crosses."""

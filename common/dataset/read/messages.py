@@ -61,6 +61,9 @@ def read_messages(value: Any, notes: Notes = None) -> list[Message]:
             is_late_system = message["role"] == "system" and messages and messages[-1]["role"] != "system"
             if is_late_system and notes is not None:
                 message["role"] = "user"  # many templates refuse a system message once the conversation has begun
+                if messages[-1]["role"] == "user":  # and some refuse two of the user's in a row
+                    messages[-1]["content"] += f"\n\n{message['content']}"
+                    continue
             if messages and _continues_turn(messages[-1], message):
                 messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
             else:

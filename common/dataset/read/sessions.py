@@ -12,7 +12,7 @@ from .bad_rows import cause_of, refuse_row
 from .files import Rows
 from .history import turn_keys
 from .indexing import EXACT_COPY, MAX_TRACKED, IndexWriter
-from .logs import EXCHANGES, LogFormat
+from .logs import EXCHANGES, LogFormat, exchanges
 from .logs.reading import Cursor, Place
 from .logs.transcript import FAILED, REFUSED, STOPPED, Event, Session
 from .spool import Spool
@@ -116,6 +116,8 @@ class SessionReader:
         elif self._writer.as_format_1 and log is EXCHANGES:  # which were not kept together
             for conversation in conversations:
                 self._write(log, Session(), [conversation], place)
+        elif log is EXCHANGES:
+            self._write(log, session, exchanges.joined(conversations, session.notes), place)
         else:
             self._write(log, session, conversations, place)
 

@@ -98,7 +98,7 @@ def read_conversation(row: Row, notes: Notes = None) -> tuple[str, Conversation]
         for answer in answers[:-1]:
             answer["context_only"] = True
     conversation: Conversation = {"messages": messages}
-    if has_any(row, _TEMPLATE_OPTIONS) and (options := _template_options(row)):
+    if has_any(row, _TEMPLATE_OPTIONS) and (options := template_options(row)):
         conversation["template_options"] = options
     if tools := read_tools(first_of(row, TOOLS)):
         conversation["tools"] = tools
@@ -174,7 +174,8 @@ def label_of(row: Row) -> bool | None:
     return as_switch(label) if str(label).strip().lower() in ("true", "false") else None
 
 
-def _template_options(row: Row) -> dict[str, Any]:
+def template_options(row: Row) -> dict[str, Any]:
+    """What a row or a request passes to the chat template."""
     options = decoded(row.get("chat_template_kwargs"), "chat_template_kwargs") or {}
     if not isinstance(options, dict):
         raise BadRow("chat_template_kwargs is not an object")

@@ -82,4 +82,4 @@ def _as_bias(mask: Tensor | None, query: Tensor) -> Tensor | None:
     """The kernel reads rows that start at multiples of 16."""
     if mask is None:
         return None
-    return pad(mask, (0, -mask.shape[1] % 16))[:, : mask.shape[1]].expand(*query.shape[:2], -1, -1)
+    return pad(mask, (0, -mask.shape[-1] % 16))[..., : mask.shape[-1]].expand(*query.shape[:2], -1, -1)

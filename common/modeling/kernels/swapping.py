@@ -89,6 +89,10 @@ class Kernels:
             return [*self._swaps, (attention, "attend", partial(flex.attend, min(pack_tokens, MOST_PADDED_TOKENS)))]
         return self._swaps
 
+    def patches_for_sampling(self, tokens: int) -> list[Patch]:
+        """For a pass of the sampler with so many tokens."""
+        return self._swaps
+
     def _checked(
         self, name: str, kind: object, why_not: Callable[[Pointwise], str | None], forms: Sequence[bool] = _EITHER
     ) -> Pointwise | None:

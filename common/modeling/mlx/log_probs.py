@@ -12,6 +12,7 @@ from mlx import nn
 from mlx.nn.utils import checkpoint
 from mlx_lm.models import base
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
+from numpy.typing import NDArray
 
 from ...dataset.conversation import TokenSequence
 from ...dataset.packing import Pack, trial_tree, why_trial_failed
@@ -165,3 +166,8 @@ def _head(model: Any) -> tuple[Any, Callable[[mx.array], mx.array]]:
     if "lm_head" in text:
         return text.lm_head, text.lm_head
     return text.model.embed_tokens, text.model.embed_tokens.as_linear
+
+
+def answer_logits(model: Any, prompt: list[int], answer: list[int]) -> NDArray[np.float32]:
+    """(answer's tokens, vocabulary), in fp32."""
+    return np.array(model(mx.array([prompt + answer[:-1]]))[0, -len(answer) :].astype(mx.float32))

@@ -2,15 +2,17 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import xxhash
 
 from ...conversation import Conversation, Message
+from ..calls import numbered_call_id
 from ..files import parse_json
-from ..messages import CUT_OFF
-from ..shapes import read_conversation
+from ..messages import CUT_OFF, read_messages
+from ..shapes import read_conversation, template_options
 from ..values import has_any
 from . import gemini, responses
 from .message_lists import note_outcomes
@@ -20,6 +22,8 @@ from .transcript import BLIND, Event, Session, is_cut_off
 _ANSWERS = ("choices", "output", "candidates", "role")
 _OF_THE_PROMPT = ("system", "tools", "reasoning_effort", "chat_template_kwargs")
 _SESSION_IN_A_USER_ID = re.compile(r"session(?:_id)?\W*_?([\w-]{8,})")
+_SHOWN = ("role", "content", "reasoning", "tool_calls", "tool_call_id", "name")
+_BILLING = "x-anthropic-billing-header"
 _DELTAS = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 
 
@@ -43,6 +47,26 @@ def recognizes(row: Event) -> bool:
     return not isinstance(row["response"], str) if "request" in row else has_any(response, _ANSWERS)
 
 
+def read_request(request: Event, notes: Counter[str]) -> Conversation:
+    """What the model is shown for a request of Chat Completions, Messages or Responses. `serve` reads with this too."""
+    if "messages" not in request:
+        transcript = responses.begin(Session(notes=notes), request)
+        transcript.is_context = True
+        responses.add_input(transcript, request["input"])
+        conversation = transcript.conversation()
+        if options := template_options(request):
+            conversation["template_options"] = options
+        return conversation
+    fields = {name: request[name] for name in _OF_THE_PROMPT if name in request}
+    if request.get("tool_choice") in ("none", {"type": "none"}):
+        fields.pop("tools", None)
+    if isinstance(fields.get("system"), list):  # Claude Code's first block changes from one request to the next
+        fields["system"] = [block for block in fields["system"] if not str(block.get("text")).startswith(_BILLING)]
+    history = [message | {"weight": 0} for message in request["messages"]]
+    _, conversation = read_conversation(fields | {"messages": history}, notes)
+    return conversation
+
+
 def gather(row: Event, cursor: Cursor) -> Piece | None:
     """Keeps an exchange under its session's id, or without one under its opening request and answer."""
     request, response = _request_and_response(row)
@@ -51,6 +75,8 @@ def gather(row: Event, cursor: Cursor) -> Piece | None:
     if not has_any(response, _ANSWERS):
         cursor.notes["exchanges left out whose response is an error, or a stream that cannot be read"] += 1
         return None
+    if "served_with" in row:
+        return _as_served(row, request, response, cursor)
     previous = request.get("previous_response_id") or response.get("previous_response_id")
     conversations = [] if previous else _conversations(request, response, cursor)
     session = _session_id(row, request) or (str(previous) if previous else _opening(conversations))
@@ -84,6 +110,59 @@ def read(pieces: Iterable[Any], cursor: Cursor) -> Iterator[Session]:
     yield session
 
 
+def _as_served(row: Event, request: Event, response: Event, cursor: Cursor) -> Piece:
+    """A row of `serve --record`. Its prompt is read as the server read it, with the template's options of then."""
+    if "output" in response:
+        conversation, transcript = read_request(request, cursor.notes), Session(notes=cursor.notes).transcript()
+        responses.add_output(transcript, response)
+        conversation["messages"] += transcript.conversation()["messages"]
+        _number_calls(conversation["messages"])
+        conversations = [conversation]
+    else:
+        conversations = _conversations(request, response, cursor)
+    for conversation in conversations:
+        if row["served_with"]:
+            conversation["template_options"] = row["served_with"]
+        if any("tool_calls" in message for message in conversation["messages"]):
+            conversation.setdefault("tools", [])  # or a list would be derived from the calls
+    session = _session_id(row, request) or _opening(conversations)
+    exchange = _Exchange(session, row.get("timestamp"), response.get("model"), conversations, None)
+    return Piece((session,), tuple(exchange))
+
+
+def _number_calls(messages: list[Message]) -> None:
+    """Numbers the last turn's calls on from the earlier ones, as they are when it has become history."""
+    earlier = sum(len(message.get("tool_calls", ())) for message in messages[:-1])
+    for number, call in enumerate(messages[-1].get("tool_calls", ()), earlier):
+        call["id"] = numbered_call_id(number)
+
+
+def joined(conversations: list[Conversation], notes: Counter[str]) -> list[Conversation]:
+    """Where a request goes on from an earlier exchange, the two become one, in which both turns are trained."""
+    kept: dict[int, Conversation] = {}
+    latest: dict[bytes, int] = {}  # by its digest, the number of a conversation that no other has continued
+    for number, conversation in enumerate(conversations):
+        digests = list(_digests(conversation))
+        if digests[-1] in latest:
+            notes["exchanges left out that repeat the one before"] += 1
+            continue
+        for length in range(len(digests) - 1, 0, -1):
+            if digests[length - 1] in latest:
+                conversation["messages"][:length] = kept.pop(latest.pop(digests[length - 1]))["messages"]
+                break
+        kept[number] = conversation
+        latest[digests[-1]] = number
+    return list(kept.values())
+
+
+def _digests(conversation: Conversation) -> Iterator[bytes]:
+    """Of all that a template is given, up to each message."""
+    digest = xxhash.xxh3_128(json.dumps([conversation.get("tools"), conversation.get("template_options")]).encode())
+    for message in conversation["messages"]:
+        digest.update(json.dumps([message.get(key) for key in _SHOWN]).encode())
+        yield digest.digest()
+
+
 def _copy_outcomes(conversations: list[Conversation]) -> None:
     """Tells each response what became of its calls, which shows only in the next request."""
     turns = [message for each in conversations for message in each["messages"] if "tool_calls" in message]
@@ -114,11 +193,10 @@ def _conversations(request: Event, response: Event, cursor: Cursor) -> list[Conv
             gemini.add_exchange(session, request, candidate)
         return session.conversations()
     conversations = []
-    history = [message | {"weight": 0} for message in request["messages"]]
-    fields = {name: request[name] for name in _OF_THE_PROMPT if name in request}
     for choice in response.get("choices", [{"message": response, "finish_reason": response.get("stop_reason")}]):
-        answer = {"role": "assistant"} | choice["message"]
-        _, conversation = read_conversation(fields | {"messages": [*history, answer]}, cursor.notes)
+        conversation = read_request(request, cursor.notes)
+        answers = read_messages([{"role": "assistant"} | choice["message"]], cursor.notes)
+        conversation["messages"] += answers
         note_outcomes(conversation["messages"])
         if is_cut_off(choice.get("finish_reason")):
             conversation["messages"][-1]["withheld"] = CUT_OFF

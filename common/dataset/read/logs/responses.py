@@ -13,6 +13,7 @@ from .transcript import BLIND, Event, Session, Transcript
 _WITHOUT_A_ROLE = ("reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output")
 _ITEMS = ("message", *_WITHOUT_A_ROLE)
 _CIPHERTEXT = re.compile(r"gAAAAA[\w=-]{40,}")
+PLAIN_REASONING = "zen-trainer:"  # begins the `encrypted_content` that `serve` writes, which is the text itself
 _ENCRYPTED = "[encrypted]"
 _BLIND_TO_ITS_TASK = "turns not trained because their task is encrypted"
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -43,7 +44,8 @@ def begin(session: Session, request: Event) -> Transcript:
     """A conversation with the request's instructions and tools."""
     transcript = session.transcript()
     transcript.system(request.get("instructions"))
-    transcript.tools = read_response_tools(request.get("tools") or ())
+    if request.get("tool_choice") != "none":
+        transcript.tools = read_response_tools(request.get("tools") or ())
     return transcript
 
 
@@ -70,6 +72,8 @@ def add_item(transcript: Transcript, item: Event) -> None:
         by_role.get(item["role"], transcript.system)(item["content"])
     elif kind == "reasoning" and item.get("content"):
         transcript.think(item["content"])
+    elif kind == "reasoning" and str(item.get("encrypted_content")).startswith(PLAIN_REASONING):
+        transcript.think(item["encrypted_content"].removeprefix(PLAIN_REASONING))
     elif kind == "reasoning":
         transcript.notes[HIDDEN_REASONING] += 1  # its summary is another model's headline
     elif kind == "function_call":
@@ -107,6 +111,18 @@ def read_response_tools(tools: Any, namespace: str | None = None) -> list[dict[s
                 tool = {"name": tool["name"], "description": tool.get("description", ""), "parameters": _FREE_TEXT}
             functions += read_tools([tool | {"name": _full_name(namespace, tool["name"])}])
     return functions
+
+
+def tools_by_name(request: Event) -> dict[str, tuple[str | None, Event]]:
+    """Each of a request's tools with its namespace, under the name by which the model calls it."""
+    items = request["input"] if isinstance(request["input"], list) else []
+    found: dict[str, tuple[str | None, Event]] = {}
+    for tool in (tool for holder in (request, *items) for tool in holder.get("tools") or ()):
+        namespace = tool["name"] if tool.get("type") == "namespace" else None
+        for each in tool["tools"] if namespace else [tool]:
+            if "name" in each:
+                found[_full_name(namespace, each["name"])] = namespace, each
+    return found
 
 
 def _full_name(namespace: str | None, name: str) -> str:

@@ -1,4 +1,4 @@
-"""The flags of `vllm serve` for a result: its parsers, its cards and its longest conversation.
+"""The flags of `vllm serve` for a result: its cards and its longest conversation.
 
 Left alone, it takes one card, and refuses to start unless the model's whole context fits beside the weights.
 """
@@ -12,13 +12,8 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 
 from ..console import counted, say, warn
-from ..dataset.chat.labels import Labeller
-from ..dataset.chat.template import THINK_TAGS, ChatTemplate
-from ..dataset.conversation import Message
 from ..errors import DoesNotFit, UserError, first_line
 from ..export.merged import has_trained_experts
-from ..families import all_families, family_of
-from ..inference.calls import call_syntax
 from ..inference.result import Result
 from ..planner.architecture import Architecture
 from ..planner.hardware import GIB, this_machine
@@ -28,14 +23,12 @@ from .arguments import Flags, flags_in
 _CARDS, _LENGTH = "--tensor-parallel-size", "--max-model-len"
 _OTHER_SPLITS = ("--pipeline-parallel-size", "--data-parallel-size")
 _SHORT_NAMES = {"-tp": _CARDS, "-pp": _OTHER_SPLITS[0], "-dp": _OTHER_SPLITS[1], "-q": "--quantization"}
-# With any of these, the memory is no longer what ServedModel counts.
+# With any of these, the memory is no longer what VllmMemory counts.
 _CHANGING_MEMORY = (
     *_OTHER_SPLITS,
     *("--quantization", "--dtype", "--cpu-offload-gb", "--gpu-memory-utilization", "--kv-cache-dtype"),
     *("--kv-cache-memory-bytes", "--speculative-config", "--hf-overrides", "--nnodes", "--language-model-only"),
 )
-_ASKED: Message = {"role": "user", "content": "Go."}
-_REASONED: Message = {"role": "assistant", "reasoning": "Hm.", "content": "Done."}
 # The three are assumed, on the safe side: vLLM measures its own needs only as it starts.
 _USED_SHARE = 0.9  # of a card's free memory
 _WORKSPACE = 2 * GIB  # on each card, for activations, logits and CUDA graphs
@@ -60,31 +53,6 @@ def given_flags(words: Sequence[str]) -> dict[str, str]:
     return flags_in([f"--{name}={value}" for name, value in fields.items()], _SHORT_NAMES) | given
 
 
-def always_thinks(template: ChatTemplate) -> bool:
-    """Whether every answer begins with reasoning, if only an empty one, and nothing switches that off."""
-    prompt = template.render([_ASKED], None, prompt=True).rstrip()
-    opens = prompt.endswith(THINK_TAGS[0]) or template.opens_every_turn_with_reasoning
-    return opens and not _has_a_switch(template)
-
-
-def parser_flags(labeller: Labeller, model_type: str, thinks: bool) -> Flags:
-    """They follow the template, which may be another family's. `thinks` is the server's enable_thinking."""
-    template, family, flags = labeller.template, family_of(model_type), Flags()
-    if syntax := call_syntax(labeller):
-        family = next(each for each in all_families() if syntax.reader in each.call_syntaxes)
-        flags = {"--enable-auto-tool-choice": None, "--tool-call-parser": family.vllm_call_parser}
-    # Unless enable_thinking is false, each of these parsers takes all before </think> for reasoning, even if that
-    # never comes. So a model that will not write the tag gets none.
-    if thinks or _has_a_switch(template):
-        if always_thinks(template) or THINK_TAGS[1] in template.render([_ASKED, _REASONED], None, thinking=True):
-            flags["--reasoning-parser"] = family.vllm_reasoning_parser
-        elif thinks:
-            warn(
-                "The template's reasoning is not in think tags. To part it from the answer: -- --reasoning-parser NAME"
-            )
-    return flags
-
-
 def size_flags(result: Result, given: Mapping[str, str]) -> Flags:
     """Refuses a model that these cards cannot hold, unless the user's flags may make it fit."""
     free = [this_machine(count + 1).device_memory for count in range(this_machine().gpus)]
@@ -94,7 +62,7 @@ def size_flags(result: Result, given: Mapping[str, str]) -> Flags:
         return _left_to_vllm("the model's config names no context", given)
     architecture = find_architecture(result.settings)
     keeps_int4 = architecture.has_int4_experts and not has_trained_experts(result)
-    model = ServedModel(architecture, result.config("tuned").get_text_config(), keeps_int4)
+    model = VllmMemory(architecture, result.config("tuned").get_text_config(), keeps_int4)
     if _CARDS in given:
         if not given[_CARDS].isdecimal() or int(given[_CARDS]) < 1:
             raise UserError(f"{_CARDS} takes a number of cards, not {given[_CARDS]!r}.")
@@ -129,14 +97,8 @@ def _left_to_vllm(reason: str, given: Mapping[str, str]) -> Flags:
     return {_LENGTH: "auto"}
 
 
-def _has_a_switch(template: ChatTemplate) -> bool:
-    """Whether the prompt that asks for reasoning differs from the plain one."""
-    plain, thinking = (template.render([_ASKED], None, prompt=True, thinking=each) for each in (False, True))
-    return plain != thinking
-
-
 @dataclass(frozen=True)
-class ServedModel:
+class VllmMemory:
     """What decides a model's memory in vLLM."""
 
     architecture: Architecture

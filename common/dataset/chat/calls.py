@@ -4,11 +4,11 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from ..dataset.chat.labels import Labeller
-from ..dataset.chat.template import THINK_TAGS, Tools
-from ..dataset.conversation import BadRow, Conversation
-from ..families import all_families
-from ..families.calls import Call, Syntax, Untyped
+from ...families import all_families
+from ...families.calls import Call, Syntax, Untyped
+from ..conversation import BadRow, Conversation
+from .labels import Labeller
+from .template import THINK_TAGS, Tools
 
 _OPENING = re.compile(r"<[^<>]+>|\[\w+\]|[\[{]")
 

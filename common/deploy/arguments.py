@@ -16,16 +16,6 @@ def flags_in(words: Sequence[str], short_names: Mapping[str, str]) -> dict[str, 
     return found
 
 
-def without_address(words: Sequence[str]) -> list[str]:
-    """`serve` takes --host and --port for its own wherever they stand, to check them and to say the right URL."""
-    address = ("--host", "--port")
-    return [
-        word
-        for before, word in zip(["", *words], words, strict=False)
-        if before not in address and word.partition("=")[0] not in address
-    ]
-
-
 def not_given(ours: Flags, theirs: Mapping[str, str]) -> list[str]:
     """Our words, but for the flags that the user gave. The last would not always win: llama.cpp adds aliases up."""
     kept = {name: value for name, value in ours.items() if name not in theirs}

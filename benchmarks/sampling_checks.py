@@ -1,0 +1,61 @@
+"""A busy sampler beside plain forward passes, for the tests, the rehearsal and `make gpu-check`."""
+
+import random
+from typing import Any
+
+import torch
+
+from common.sampling.sampler import Answer, Sampler, Sampling
+from common.sampling.tree import TreeSampler
+from common.train.torch_backend import TorchBackend
+
+_VOCABULARY = 500
+
+
+def with_a_learned_adapter(backend: TorchBackend) -> TorchBackend:
+    """A new one has no effect, and would hide a path that ignores it."""
+    draw = torch.Generator().manual_seed(0)
+    for name, parameter in backend.engine.trained.items():
+        if "lora_B" in name:
+            parameter.data.copy_(0.02 * torch.randn(parameter.shape, generator=draw))
+    return backend
+
+
+def busy_answers(sampler: Sampler, scale: int = 1) -> list[Answer]:
+    """Prompts that share beginnings and go on from answers join a running batch, in a cache too small for them."""
+    dice, answers = random.Random(0), list[Answer]()
+
+    def ask(*parts: list[int] | int) -> Answer:
+        pieces = (dice.choices(range(_VOCABULARY), k=part * scale) if isinstance(part, int) else part for part in parts)
+        temperature = (0.0, 1.0, 0.7)[len(answers) % 3]
+        answers.append(Answer(sum(pieces, []), Sampling([], 6, temperature, seed=len(answers))))
+        sampler.submit(answers[-1])
+        return answers[-1]
+
+    def step_until_ended(*awaited: Answer) -> None:
+        while not all(answer.stop_reason for answer in awaited):
+            sampler.step()
+
+    if isinstance(sampler, TreeSampler):
+        sampler.resize(130 * scale)
+    first = ask(70)
+    sampler.step()
+    for parts in ((first.prompt,), (first.prompt[: 40 * scale], 25), ([7],), (24,)):
+        ask(*parts)
+        sampler.step()
+    step_until_ended(first)
+    for parts in ((first.prompt, first.tokens, 9), (90,), (first.prompt[: 55 * scale], 3)):
+        ask(*parts)
+        sampler.step()
+    step_until_ended(*answers)
+    return answers
+
+
+def log_prob_errors(backend: Any, answers: list[Answer]) -> list[float]:
+    """Of each sampled token, beside one plain pass over its prompt and answer."""
+    errors = []
+    for answer in answers:
+        logits = backend.logits(answer.prompt, answer.tokens) / (answer.sampling.temperature or 1)
+        plain = logits.log_softmax(dim=1)[range(len(logits)), answer.tokens]
+        errors += (plain - torch.tensor(answer.log_probs)).abs().tolist()
+    return errors
