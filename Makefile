@@ -17,7 +17,7 @@ FLAGS = $(call flag,--data,DATA) $(call flag,--output-dir,OUTPUT) $(call flag,--
 	$(call flag,--master-addr,MASTER_ADDR) $(call flag,--master-port,MASTER_PORT) $(if $(filter-out 0,$(value TINY)),--tiny) $(ARGS)
 
 .PHONY: help setup setup-dev setup-unsloth setup-gguf setup-eval demo demo-agent 4b coder-flash coder-max family all-models smoke test \
-	test-integration test-autotrain lint soak bench bench-length bench-merge gpu-check gpu-check-kit rehearse bench-data bench-resume bench-load bench-plan bench-logs bench-experts
+	test-integration test-autotrain lint soak soak-serve bench bench-sampling bench-length bench-merge gpu-check gpu-check-kit rehearse bench-data bench-resume bench-load bench-plan bench-logs bench-experts
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' Makefile
@@ -85,8 +85,14 @@ lint: setup-dev ## Run ruff, mypy and the import rules
 soak: setup ## Kill a run 30 times, and compare it with an undisturbed one
 	@$(BIN)/python tools/soak.py $(ARGS)
 
+soak-serve: setup ## Keep 32 clients on a server for ten minutes, with hang-ups and bad requests
+	@$(BIN)/python tools/soak_server.py $(ARGS)
+
 bench: setup-dev ## Time training beside TRL, and Unsloth on a GPU; DATA=FILE uses your rows
 	@$(BIN)/python -m benchmarks.speed $(call flag,--data,DATA) $(ARGS)
+
+bench-sampling: setup ## Time the sampler beside transformers' generate and llama.cpp
+	@$(BIN)/python -m benchmarks.sampling $(ARGS)
 
 gpu-check: $(if $(KIT_WHEELS),,setup) ## Check the CUDA path, the plan and the speed on this GPU; writes gpu-check.json
 	@$(if $(KIT_WHEELS),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_check $(KIT_WHEELS:%=--wheels %) $(ARGS)

@@ -21,6 +21,7 @@ from common.modeling.kernels.checks import head_sizes, why_no_block_kernel, why_
 from common.modeling.kernels.cuda_attention import EfficientKernel, FlashKernel
 from common.modeling.twins import VOCABULARY, twin_folder
 from common.planner.hardware import this_machine
+from common.sampling.tree import TreeSampler
 from common.settings.recipes import resolve
 from common.settings.registry import base_configs
 from common.train.objectives import CrossEntropy
@@ -30,6 +31,7 @@ from .checkpoint_peak import check_checkpoint_peak
 from .contenders import plan_here
 from .gpu_check import ATTENTION, CHECKPOINT, DEVICE, DISAGREEING, EXPERTS, LONG_STEP, SPEED, TWINS, UNSLOTH
 from .real_shape import time_long_step, time_real_shape
+from .sampling_checks import busy_answers, log_prob_errors
 from .stepping import RECIPE, open_backend, random_rows, take_step
 from .whole_runs import EXACT, Findings, check_disagreeing_ranks, check_experts, check_unsloth, relative_errors
 
@@ -76,6 +78,12 @@ def check_twin(key: str, precision: str | None) -> Findings:
     allowed_waits = 2 + sum(bool(layer.experts) for layer in fast.plan.architecture.layers)
     parts = {} if waits is None else {"waits": waits <= allowed_waits}
     yield {"waits_for_the_gpu": waits, "allowed_waits": allowed_waits, "parts": parts}
+
+    # In half precision, a plain pass over the same weights is itself a little off.
+    answers = busy_answers(fast.sampler, scale=8)
+    error, allowed_error = max(log_prob_errors(fast, answers)), EXACT if fast.plan.precision == "fp32" else 0.1
+    parts = {"sampler": isinstance(fast.sampler, TreeSampler) and error <= allowed_error}
+    yield {"sampler_log_prob_error": error, "allowed_sampler_error": allowed_error, "parts": parts}
 
 
 def hold_routing_fixed(model: Any) -> None:

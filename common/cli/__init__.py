@@ -24,7 +24,7 @@ _COMMANDS = {
     "models": "List the registry's models, with their sizes and the hardware that they need.",
     "eval": "Judge a result beside its base: loss, identity, stops, tool calls and drift. Exits 1 if a check fails.",
     "chat": "Talk to a result, and to its base beside it.",
-    "serve": "Serve a result to OpenAI clients, with streaming, tool calls and reasoning.",
+    "serve": "Serve a result to Claude Code, Codex and OpenAI clients.",
     "export": "Write a result as a merged model, GGUF, MLX or BitDelta, verified in its runtime.",
     "report": "Write one HTML page on a run, or on several overlaid.",
     "setup-gguf": "Install llama.cpp's converter and programs into the cache, for export --format gguf.",

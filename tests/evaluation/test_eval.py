@@ -14,6 +14,7 @@ from common.dataset.read.shapes import read_conversation
 from common.evaluation.answers import claims_to_be, mentions
 from common.evaluation.checks import CHECKS, Count, judge, verdict
 from common.evaluation.tool_calls import call_figures, tool_turns
+from common.sampling.sampler import Sampler
 from common.settings.recipes import resolve
 
 from ..helpers import chat, column, run_python, trl_template, write_rows
@@ -156,6 +157,44 @@ def test_a_model_with_one_tool_for_everything_fails_and_few_calls_are_no_evidenc
     assert passed == {"calls_parse": True, "calls_tool": True, "weakest_tool": False, "calls_arguments": True}
     few, many = (verdict(judge({"tuned": {"calls_parse": Count(n, n)}}, "tuned", {}, RUN)) for n in (8, 50))
     assert "Too few" in few and many == "PASS: 1 of 1 checks passed."
+
+
+@pytest.fixture
+def asked(train, tmp_path, monkeypatch):
+    """A run on calls of one tool. It lists the answers that are then sampled."""
+    rows = [calling(f"Sky {number}?", ("sky", {"code": number})) for number in range(30)]
+    train("--data", write_rows(tmp_path / "calls.jsonl", rows), "--chat-template", "chatml-tools", *QUICK).succeeded()
+    answers, submit = [], Sampler.submit
+    monkeypatch.setattr(Sampler, "submit", lambda self, answer: answers.append(answer) or submit(self, answer))
+    return answers
+
+
+def test_only_what_the_checks_need_is_generated_and_what_cannot_be_measured_is_refused_at_once(asked, cli):
+    cli("eval", "run", "--checks", "weakest_tool").refused("weakest_tool", "several tools")
+    cli("eval", "run", "--checks", "loss", "--threshold", "general=0.1").refused("--checks leaves it out")
+    cli("eval", "run", "--checks", "identity").refused("needs a name")
+    assert list(checks_of(cli("eval", "run", "--checks", "loss", "--json"))) == ["loss"] and not asked
+    assert list(checks_of(cli("eval", "run", "--checks", "drift", "--json"))) == ["drift"]
+    assert [answer.sampling.max_new_tokens for answer in asked] == [16] * 20
+
+
+def test_an_interrupted_eval_has_shown_and_kept_what_was_finished(asked, cli, tmp_path, monkeypatch):
+    def interrupt_the_tuned_models_calls(sampler):
+        if len(asked) == 2 * (20 + 5):
+            raise KeyboardInterrupt
+        step(sampler)
+
+    flags, step = ("eval", "run", "--checks", "loss,general,calls", "--max-new-tokens", 4), Sampler.step
+    with monkeypatch.context() as patch:
+        patch.setattr(Sampler, "step", interrupt_the_tuned_models_calls)
+        stopped = cli(*flags)
+    assert stopped.status == 1 and "is kept" in stopped.err and "Verdict" not in stopped.out
+    assert re.search(r"Held-out loss, tuned: [\d.]+, which passes", stopped.out)
+    asked.clear()
+    resumed = cli(*flags, "--json")
+    assert len(asked) == 5 and "Scoring" not in resumed.err
+    assert len(list((tmp_path / "cache/answers").iterdir())) == 3  # the base's
+    assert checks_of(resumed) == checks_of(cli(*flags, "--json"))
 
 
 def test_names_in_answers():

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from ..experts import ExpertGroup
 from ..log_probs import softmax_with_log_sums
 from ..recurrence import FlaDeltaRule
 from ..skeleton import decoder_layers
-from . import flex, onednn
+from . import few_rows, flex, onednn
 from .checks import Checker, head_sizes, why_no_block_kernel, why_no_fla, why_no_flex
 from .cuda_attention import EfficientKernel, FlashKernel
 from .fused import Pointwise, Shared, Siblings, gated_mlp, is_frozen_linear
@@ -91,7 +91,14 @@ class Kernels:
 
     def patches_for_sampling(self, tokens: int) -> list[Patch]:
         """For a pass of the sampler with so many tokens."""
-        return self._swaps
+        return self._few_rows if tokens <= few_rows.MOST_ROWS and self._few_rows else self._swaps
+
+    @cached_property
+    def _few_rows(self) -> list[Patch]:
+        is_on_a_cpu = self._compute.device.type == "cpu" and self._compute.precision == "fp32"
+        if not is_on_a_cpu or self._level == "stock" or self._layout.parallelism.splits_weights:
+            return []
+        return few_rows.swaps(self._model)
 
     def _checked(
         self, name: str, kind: object, why_not: Callable[[Pointwise], str | None], forms: Sequence[bool] = _EITHER
