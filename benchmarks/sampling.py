@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
+from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig, logging
 
 from common.cli import main as zen_trainer
 from common.cli.flags import positive
@@ -56,8 +56,11 @@ def by_continuous_batching(model: Any) -> Contender:
         config.num_return_sequences = count  # which forks one prompt's cache
         blocks = count * ((len(prompt) + how.max_new_tokens) // 32 + 2)
         sizes = ContinuousBatchingConfig(block_size=32, num_blocks=blocks, max_batch_tokens=512)
-        found = model.get_base_model().generate_batch([prompt], config, sizes, warmup=False)
-        return [each.generated_tokens for each in found.values()]
+        with model.get_base_model().continuous_batching_context_manager(
+            generation_config=config, continuous_batching_config=sizes, warmup=False, block=True, timeout=5
+        ) as manager:
+            manager.add_requests(inputs=[prompt], max_new_tokens=how.max_new_tokens)
+            return [manager.get_result(timeout=600).generated_tokens for _ in range(count)]
 
     return run
 
@@ -114,6 +117,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=positive(int), default=3, help="each figure is the median of so many")
     parser.add_argument("--json", type=writable_file)
     flags = parser.parse_args()
+    logging.set_verbosity_error()
     os.environ.setdefault("DS_ACCELERATOR", "cpu")
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         run = Path(scratch, "run")

@@ -39,6 +39,8 @@ def busy_answers(sampler: Sampler, scale: int = 1) -> list[Answer]:
     if isinstance(sampler, TreeSampler):
         sampler.resize(130 * scale)
     first = ask(70)
+    ask(first.prompt)
+    answers[-1].sampling = first.sampling  # the two stay one leaf
     sampler.step()
     for parts in ((first.prompt,), (first.prompt[: 40 * scale], 25), ([7],), (24,)):
         ask(*parts)

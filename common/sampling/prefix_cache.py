@@ -20,7 +20,7 @@ class Node:
     parent: "Node | None" = None
     start: int = 0  # the first token's position
     is_computed: bool = False
-    users: int = 0  # the open answers whose prompts pass through it
+    users: int = 0  # the open answers whose tokens pass through it
     children: dict[int, "Node"] = field(default_factory=dict)  # by their first token
 
     @property
@@ -60,17 +60,26 @@ class PrefixCache:
         if slots is None:
             self.release(node)
             return None
-        return self._attach(node, tokens[node.stop :], slots)
+        node = self._attach(node, tokens[node.stop :], slots)
+        node.users = 1
+        return node
 
-    def extend(self, held: Node, tokens: Indices, slots: Indices) -> Node:
-        """Holds computed tokens after a held node. Where the tree has them already, their slots are freed."""
-        node = self._hold_longest_match(held, tokens, only_computed=True)
-        known = node.stop - held.stop
-        if known == len(tokens) or int(tokens[known]) in node.children:  # a waiting prompt has the rest
+    def extend(self, held: Node, token: int, users: int, slot: int) -> Node:
+        """Moves so many of a node's users on by a token, which the coming pass computes. Returns the node that it ends.
+
+        The slot is freed if the tree has that token already.
+        """
+        tokens, slots = np.array([token]), np.array([slot])
+        if token in held.children:
+            node = self.split(held.children[token], 1)
+            self._unused.pop(node, None)
             self._free(slots)
-            return node
-        self._free(slots[:known])
-        node = self._attach(node, tokens[known:], slots[known:])
+        elif held.parent and held.users == users and not held.children and held not in self._states:
+            held.tokens, held.slots = np.append(held.tokens, tokens), np.append(held.slots, slots)
+            return held
+        else:
+            node = self._attach(held, tokens, slots)
+        node.users += users
         node.is_computed = True
         return node
 
@@ -131,10 +140,8 @@ class PrefixCache:
         if len(self._states) > self._most_states:
             del self._states[next(iter(self._states))]
 
-    def _hold_longest_match(self, node: Node, tokens: Indices, only_computed: bool = False) -> Node:
+    def _hold_longest_match(self, node: Node, tokens: Indices) -> Node:
         while len(tokens) and (child := node.children.get(int(tokens[0]))):
-            if only_computed and not child.is_computed:
-                break
             length = min(len(child.tokens), len(tokens))
             differences = np.flatnonzero(child.tokens[:length] != tokens[:length])
             node = self.split(child, int(differences[0]) if len(differences) else length)
@@ -144,7 +151,7 @@ class PrefixCache:
         return node
 
     def _attach(self, parent: Node, tokens: Indices, slots: Indices) -> Node:
-        node = parent.children[int(tokens[0])] = Node(tokens.copy(), slots, parent, parent.stop, users=1)
+        node = parent.children[int(tokens[0])] = Node(tokens.copy(), slots, parent, parent.stop)
         return node
 
     def _remove(self, leaf: Node) -> None:

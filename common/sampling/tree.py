@@ -1,12 +1,14 @@
 """The embedded sampler. Its cache is a prefix tree, and answers join and leave a running batch.
 
-A prompt but for its last token goes into the tree, and is computed once, a part in each pass. An answer is then a
-leaf below it, which takes one token in each pass, beginning with that last one.
+A prompt but for its last token goes into the tree, and is computed once, a part in each pass. Its answer then grows the
+tree by a token in each pass, beginning with that last one. Answers that are still alike are one leaf.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,7 @@ from .prefix_cache import Node, PrefixCache
 from .sampler import Answer, Sampler
 
 _PROMPT_TOKENS_A_PASS = {"cpu": 512, "cuda": 1024, "mps": 512}
-_MOST_LEAVES = {"cpu": 64, "cuda": 256, "mps": 64}
+_MOST_ANSWERS = {"cpu": 64, "cuda": 256, "mps": 64}
 _LEAST_TOKENS, _LEAST_STATES, _CONTEXTS_KEPT = 4096, 6, 4
 # Templates rewrite the end of a prompt once it is history, so a recurrent state is also kept a little before it.
 _REWRITTEN_TOKENS = 16
@@ -34,17 +36,16 @@ _NONE = np.empty(0, dtype=np.int64)
 
 
 @dataclass(eq=False)
-class _Leaf:
-    """An answer that holds its prompt's node."""
+class _Running:
+    """An answer that holds the node at which its computed tokens end."""
 
     answer: Answer
     node: Node
-    slots: list[int] = field(default_factory=list)  # of its tokens after the node
-    state: list[Tensor] | None = None
+    has_begun: bool = False
+    state: list[Tensor] | None = None  # of the recurrent layers, once it has begun
 
-    def tokens_after_the_node(self) -> list[int]:
-        prompt = self.answer.prompt
-        return prompt[self.node.stop :] + self.answer.tokens[max(self.node.stop - len(prompt), 0) :]
+
+Leaf = list[_Running]  # answers with the same tokens
 
 
 class TreeSampler(Sampler):
@@ -61,15 +62,15 @@ class TreeSampler(Sampler):
         self._engine, self._kernels, self._device = engine, kernels, engine.compute.device.type
         self._latent_layers = [module for module in engine.model.modules() if hasattr(module, "expand_kv")]
         self._is_recurrent = bool(recurrent_layers(engine.model))
-        self._most_leaves, self._most_states = _MOST_LEAVES[self._device], 0
+        self._most_answers, self._most_states = _MOST_ANSWERS[self._device], 0
         self.computed_tokens = 0
 
         token_bytes, state_bytes = self._try_on_the_model()
         if self._is_recurrent:  # half is for states: the leaves' own, those of the pass, and those that are kept
             cache_bytes /= 2
             states = max(int(cache_bytes / state_bytes), _LEAST_STATES)
-            self._most_leaves = min(self._most_leaves, states // 4)
-            self._most_states = min(states - 2 * self._most_leaves, 4 * self._most_leaves)
+            self._most_answers = min(self._most_answers, states // 4)
+            self._most_states = min(states - 2 * self._most_answers, 4 * self._most_answers)
         self._model_context = context
         self.resize(min(max(int(cache_bytes / max(token_bytes, 1)), _LEAST_TOKENS), _CONTEXTS_KEPT * context))
 
@@ -80,40 +81,46 @@ class TreeSampler(Sampler):
 
     def forget(self) -> None:
         self._cache, self._buffers = PrefixCache(self.capacity, self._most_states), Buffers(self.capacity)
-        self._leaves: dict[Answer, _Leaf] = {}  # oldest first
+        self._running: dict[Answer, _Running] = {}  # oldest first
 
     def _advance(self, answers: list[Answer]) -> None:
-        for leaf in [leaf for answer, leaf in self._leaves.items() if answer.stop_reason]:
-            self._leave(leaf)
+        for ended in [each for answer, each in self._running.items() if answer.stop_reason]:
+            self._leave(ended)
         for answer in answers:
-            if answer not in self._leaves and not self._join(answer):
+            if answer not in self._running and not self._join(answer):
                 break
-        leaves = sorted(self._leaves_with_a_new_slot(), key=_place_in_the_tree)
+        leaves = self._grown_leaves()
         nodes = self._nodes_to_compute()
+        leaves.sort(key=lambda leaf: [int(node.tokens[0]) for node in leaf[0].node.path()[:-1]])
         if not leaves and not nodes:
             return
 
-        leaf_spans, node_spans = list(map(self._span_of_leaf, leaves)), list(map(self._span_of_node, nodes))
+        leaf_spans, node_spans = list(map(_span_of_leaf, leaves)), list(map(self._span_of_node, nodes))
         logits = self._logits(CachedPass(self._buffers, leaf_spans, node_spans), len(leaves))
         for node, span in zip(nodes, node_spans, strict=True):
             node.is_computed = True
             self._keep_state(node, span.new_state)
-        if not leaves:
-            return
-        drawn = draw(logits, [leaf.answer for leaf in leaves])
+        if leaves:
+            self._draw(leaves, leaf_spans, logits)
+
+    def _draw(self, leaves: list[Leaf], spans: list[Span], logits: Tensor) -> None:
+        rows, running = np.repeat(np.arange(len(leaves)), list(map(len, leaves))), list(chain(*leaves))
+        if len(running) > len(leaves):
+            logits = logits.index_select(0, upload(rows, logits.device))
+        drawn = draw(logits, [each.answer for each in running])
         if self._engine.plan.layout.parallelism.is_in_step:  # rounding must not part the ranks
             drawn = self._engine.ranks.from_first(drawn)
-        for leaf, span, (token, log_prob) in zip(leaves, leaf_spans, drawn, strict=True):
-            leaf.state = span.new_state
-            leaf.answer.add(token, log_prob)
-            if span.start + 2 >= self.context:
-                leaf.answer.end("length")
-            if leaf.answer.stop_reason:
-                self._leave(leaf)
+        for each, row, (token, log_prob) in zip(running, rows, drawn, strict=True):
+            each.state = spans[row].new_state
+            each.answer.add(token, log_prob)
+            if each.node.stop + 1 >= self.context:
+                each.answer.end("length")
+            if each.answer.stop_reason:
+                self._leave(each)
 
     def _join(self, answer: Answer) -> bool:
         """False if it must wait for room."""
-        if len(self._leaves) == self._most_leaves:
+        if len(self._running) == self._most_answers:
             return False
         node = self._cache.hold(np.array(answer.prompt + answer.tokens)[:-1])
         if node is None:
@@ -123,47 +130,47 @@ class TreeSampler(Sampler):
         if not answer.tokens:
             first = self._cache.first_to_compute(node)
             answer.cached_tokens = first.start if first else node.stop
-        self._leaves[answer] = _Leaf(answer, node)
+        self._running[answer] = _Running(answer, node)
         return True
 
-    def _leave(self, leaf: _Leaf) -> None:
+    def _leave(self, running: _Running) -> None:
         """Its tokens stay in the tree for the next turn, until their room is needed."""
-        del self._leaves[leaf.answer]
-        tokens = np.array(leaf.tokens_after_the_node()[: len(leaf.slots)], dtype=np.int64)
-        end = self._cache.extend(leaf.node, tokens, np.array(leaf.slots, dtype=np.int64))
-        if leaf.state and end.stop == leaf.node.stop + len(tokens):
-            self._keep_state(end, leaf.state)
-        self._cache.release(end)
+        del self._running[running.answer]
+        if running.state:
+            self._keep_state(running.node, running.state)
+        self._cache.release(running.node)
 
-    def _leaves_with_a_new_slot(self) -> list[_Leaf]:
-        """Those whose prompts are computed. In a full cache the newest make room, and join again later."""
+    def _grown_leaves(self) -> list[Leaf]:
+        """Puts the newest token of each answer whose prompt is computed into the tree.
+
+        In a full cache the newest answers make room, and join again later.
+        """
         while True:
-            ready = [
-                leaf for leaf in self._leaves.values() if leaf.slots or not self._cache.first_to_compute(leaf.node)
-            ]
-            slots = self._cache.take_slots(len(ready))
+            leaves: dict[tuple[Node, int], Leaf] = defaultdict(list)
+            for each in self._running.values():
+                if each.has_begun or not self._cache.first_to_compute(each.node):
+                    leaves[each.node, (each.answer.tokens or each.answer.prompt)[-1]].append(each)
+            slots = self._cache.take_slots(len(leaves))
             if slots is not None:
                 break
-            self._leave(next(reversed(self._leaves.values())))
-        for leaf, slot in zip(ready, slots.tolist(), strict=True):
-            leaf.slots.append(slot)
-        return ready
+            self._leave(next(reversed(self._running.values())))
+        for ((node, token), leaf), slot in zip(leaves.items(), slots.tolist(), strict=True):
+            state = leaf[0].state or self._cache.state_at(node)
+            grown = self._cache.extend(node, token, len(leaf), slot)
+            for each in leaf:
+                each.node, each.has_begun, each.state = grown, True, state
+        return list(leaves.values())
 
     def _nodes_to_compute(self) -> list[Node]:
         """The next parts of the waiting prompts, oldest first."""
         nodes: list[Node] = []
         tokens_left = _PROMPT_TOKENS_A_PASS[self._device]
-        for leaf in self._leaves.values():
-            node = None if leaf.slots else self._cache.first_to_compute(leaf.node)
+        for each in self._running.values():
+            node = None if each.has_begun else self._cache.first_to_compute(each.node)
             if node and node not in nodes and tokens_left:
                 nodes.append(self._cache.split(node, tokens_left))
                 tokens_left -= len(nodes[-1].tokens)
         return nodes
-
-    def _span_of_leaf(self, leaf: _Leaf) -> Span:
-        newest = (leaf.answer.tokens or leaf.answer.prompt)[-1]
-        slots, state = np.array(leaf.slots), leaf.state or self._cache.state_at(leaf.node)
-        return Span(np.array([newest]), slots[-1:], leaf.node.path(), slots[:-1], state)
 
     def _span_of_node(self, node: Node) -> Span:
         assert node.parent
@@ -213,8 +220,9 @@ class TreeSampler(Sampler):
         return self._buffers.bytes_a_token, sum(each.nbytes for each in spans[-1].new_state)
 
 
-def _place_in_the_tree(leaf: _Leaf) -> list[int]:
-    return [int(node.tokens[0]) for node in leaf.node.path()]
+def _span_of_leaf(leaf: Leaf) -> Span:
+    node = leaf[0].node
+    return Span(node.tokens[-1:], node.slots[-1:], node.path()[:-1], node.slots[:-1], leaf[0].state)
 
 
 def _plain_logits(tokens: Any, model: Any) -> Tensor:

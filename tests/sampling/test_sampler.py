@@ -95,10 +95,11 @@ def test_an_answer_does_not_depend_on_its_batch(backend, small_blocks):
 @pytest.mark.parametrize("key", ["qwen3-4b", "qwen35-4b"])
 def test_a_prompt_is_computed_once_for_its_answers_and_for_the_next_turn(key):
     sampler, prompt = backend_of(twin_folder(key)).sampler, random.Random(0).choices(range(500), k=100)
-    answers = sampler.sample([prompt] * 4, Sampling([], 5, temperature=1))
-    assert sampler.computed_tokens == 99 + 4 * 5 and len({tuple(answer.tokens) for answer in answers}) == 4
+    answers = [Answer(prompt, Sampling([], 5, temperature=1, seed=seed)) for seed in (0, 1, 2, 3, 3)]
+    sampler.complete(answers)
+    assert sampler.computed_tokens == 100 + 4 * 4 and len({tuple(answer.tokens) for answer in answers}) == 4
     (later,) = sampler.sample([prompt + answers[2].tokens + [1, 2, 3]], Sampling([], 1))
-    assert (later.cached_tokens, sampler.computed_tokens) == (104, 119 + 4)
+    assert (later.cached_tokens, sampler.computed_tokens) == (104, 116 + 4)
     (rewritten,) = sampler.sample([prompt[:-3] + [501] * 5], Sampling([], 1))  # as when a template drops <think>
     assert rewritten.cached_tokens == (97 if key == "qwen3-4b" else 83)
 
@@ -131,10 +132,11 @@ def test_the_cache_loses_no_slot():
         tokens = np.array(dice.choices(range(2), k=dice.randint(1, 12)))
         if held and dice.random() < 0.5:
             node = held.pop(dice.randrange(len(held)))
-            if dice.random() < 0.7 and (slots := cache.take_slots(len(tokens))) is not None:
-                for each in node.upwards():
-                    each.is_computed = True
-                node = cache.extend(node, tokens, slots)
+            for token in tokens.tolist()[1:]:
+                if (slots := cache.take_slots(1)) is not None:
+                    for each in node.upwards():
+                        each.is_computed = True
+                    node = cache.extend(node, token, 1, int(slots[0]))
             cache.release(node)
         elif node := cache.hold(tokens):
             assert np.concatenate([each.tokens for each in node.path()]).tolist() == tokens.tolist()
