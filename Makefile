@@ -16,7 +16,7 @@ FLAGS = $(call flag,--data,DATA) $(call flag,--output-dir,OUTPUT) $(call flag,--
 	$(call flag,--gpus,GPUS) $(call flag,--nnodes,NNODES) $(call flag,--node-rank,NODE_RANK) \
 	$(call flag,--master-addr,MASTER_ADDR) $(call flag,--master-port,MASTER_PORT) $(if $(filter-out 0,$(value TINY)),--tiny) $(ARGS)
 
-.PHONY: help setup setup-dev setup-unsloth setup-gguf setup-eval demo demo-agent 4b coder-flash coder-max family all-models smoke test \
+.PHONY: help setup setup-dev setup-unsloth setup-gguf setup-sandbox setup-eval demo demo-agent demo-tasks bench-rl bench-tries 4b coder-flash coder-max family all-models smoke test \
 	test-integration test-autotrain lint soak soak-serve bench bench-sampling bench-length bench-merge gpu-check gpu-check-kit rehearse bench-data bench-resume bench-load bench-plan bench-logs bench-experts
 
 help: ## List the targets
@@ -37,6 +37,9 @@ setup-unsloth: ## Add Unsloth to .venv, for one NVIDIA GPU
 setup-gguf: setup ## Install llama.cpp's converter and programs, for GGUF exports
 	@$(BIN)/zen-trainer setup-gguf
 
+setup-sandbox: ## Install bubblewrap, in which tries at tasks run, if this Linux machine lacks it
+	@$(PYTHON) tools/setup_sandbox.py
+
 setup-eval: ## Add lm-eval to .venv, for standard benchmarks
 	@$(SETUP) --eval
 
@@ -45,6 +48,9 @@ demo: setup ## Teach SmolLM2-135M that it is Zen Nano, and judge the result
 
 demo-agent: setup ## Teach SmolLM2-135M to call tools, and judge the result
 	@$(BIN)/zen-trainer demo-agent $(FLAGS)
+
+demo-tasks: setup setup-sandbox ## Teach SmolLM2-135M shell tasks, from rewards, and judge the result
+	@$(BIN)/zen-trainer demo-tasks $(FLAGS)
 
 4b: setup ## Train Zen Coder 4B (Qwen3-4B)
 	@$(BIN)/python scripts/train_4b.py $(FLAGS)
@@ -64,10 +70,10 @@ all-models: setup ## Train the four Zen Coder models that fit, one after another
 smoke: setup ## Train every script's tiny twin in NF4
 	@$(BIN)/python tools/smoke.py $(FLAGS)
 
-test: setup-dev ## Run the tests, offline, on tiny models
+test: setup-dev setup-sandbox ## Run the tests, offline, on tiny models
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-test-integration: setup-dev ## Run the tests that download something, or are slow
+test-integration: setup-dev setup-sandbox ## Run the tests that download something, or are slow
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m integration -n 2 --dist loadfile $(ARGS)
 
 rehearse: setup-dev ## Take the CUDA path on fake cards, and compile its kernels for real ones; needs Linux

@@ -20,9 +20,10 @@ _COMMANDS = {
     "train-all": "Train several models on the same data. Repeat --model; --output-dir holds their folders.",
     "job": "Look at a run's cloud job, follow it and fetch its result, or cancel it.",
     "check-data": "Show what a model would be trained on, without loading its weights.",
+    "check-tasks": "Find the tasks whose solution fails, or that pass when nothing is done. Exits 1 if there is any.",
     "plan": "Say whether a run fits, and what it takes in memory, time and money. No weights are fetched.",
     "models": "List the registry's models, with their sizes and the hardware that they need.",
-    "eval": "Judge a result beside its base: loss, identity, stops, tool calls and drift. Exits 1 if a check fails.",
+    "eval": "Judge a result beside its base: tasks, loss, identity, tool calls and drift. Exits 1 if a check fails.",
     "chat": "Talk to a result, and to its base beside it.",
     "serve": "Serve a result to Claude Code, Codex and OpenAI clients.",
     "export": "Write a result as a merged model, GGUF, MLX or BitDelta, verified in its runtime.",
@@ -30,6 +31,7 @@ _COMMANDS = {
     "setup-gguf": "Install llama.cpp's converter and programs into the cache, for export --format gguf.",
     "demo": "Teach SmolLM2-135M that it is Zen Nano, and show answers before and after.",
     "demo-agent": "Teach SmolLM2-135M to call tools, on generated sessions, and judge it.",
+    "demo-tasks": "Teach SmolLM2-135M shell tasks: from a few demonstrations, and then from rewards.",
 }
 
 

@@ -31,8 +31,9 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
 
-    def add_settings(self, names: Iterable[str], also_repeated: Sequence[str] = ()) -> None:
-        self.add_argument("--config", metavar="FILE.yaml", help="settings; a flag outranks the file")
+    def add_settings(self, names: Iterable[str], also_repeated: Sequence[str] = (), takes_config: bool = True) -> None:
+        if takes_config:
+            self.add_argument("--config", metavar="FILE.yaml", help="settings; a flag outranks the file")
         for name in names:
             field = Settings.model_fields[name]
             kinds = (field.annotation, *get_args(field.annotation))

@@ -20,6 +20,7 @@ SETTINGS = (
     *("sharding", "offload", "tile_tokens", "offload_activations", "cache_quantized"),
     *("data", "chat_template", "stage", "column", "where", "tools", "skip_bad_rows", "identity", "max_samples"),
     *("objective", "replay", "replay_prompts", "new_since"),
+    *("tasks", "tries", "max_turns", "max_new_tokens", "tries_at_once", "sampler_url"),
 )
 
 
@@ -34,7 +35,7 @@ def main(argv: list[str], description: str) -> None:
     flags = parser.typed(argv)
     as_json, gpu_type, host_gib = flags.pop("json", False), flags.pop("gpu_type", None), flags.pop("host_memory", None)
     samples, hourly_rate = flags.pop("samples", None), flags.pop("hourly_rate", None)
-    if samples and "data" in flags:
+    if samples and flags.keys() & {"data", "tasks"}:
         parser.error("--data has its own number of conversations. Leave --samples out, or use --max-samples")
     settings = resolve(TRAIN_RECIPE, flags)
     machine = find_machine(settings, gpu_type, host_gib)
@@ -42,7 +43,7 @@ def main(argv: list[str], description: str) -> None:
     refuse_to_convert_int4(plan)
     workload = Workload.assumed(plan, samples or DEFAULT_SAMPLES)
     price = Price(hourly_rate) if hourly_rate else Price.typical(plan)
-    if settings.data:
+    if settings.data or settings.tasks:
         with notices_to_stderr() if as_json else nullcontext():
             plan, workload = plan_for_the_data(plan, read_corpus(settings))
     if as_json:

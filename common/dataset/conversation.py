@@ -148,6 +148,7 @@ class Batch:
         self.examples = [replace(example, sequences=list(map(copy, example.sequences))) for example in examples]
         self.sequences = sequences_of(self.examples)
         self.trained_tokens = supervised_tokens(self.sequences)
+        self.metrics: dict[str, Any] = {}  # what its source measured while making it
 
     @classmethod
     def of(cls, sequences: Iterable[TokenSequence], step: int = 0) -> "Batch":

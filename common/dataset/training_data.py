@@ -281,7 +281,17 @@ class Batches:
         """What was counted during training, for a checkpoint to keep."""
         return vars(self._data.tallies["train"])
 
-    def restore(self, progress: dict[str, Any]) -> None:
+    def why_done(self) -> None:
+        """Data never ends a run early."""
+
+    def scores(self, split: Split, step: int) -> dict[str, float]:
+        """Data is judged by its loss alone."""
+        return {}
+
+    def close(self) -> None:
+        """Nothing is under way."""
+
+    def restore(self, progress: dict[str, Any], step: int) -> None:
         self._data.tallies["train"] = Tally.from_json(progress)
 
     def positions(self, step: int) -> list[int]:

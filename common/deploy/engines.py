@@ -19,10 +19,11 @@ from ..export import export, llama_cpp
 from ..export.gguf import rotary_flags
 from ..export.options import Options
 from ..inference.result import Result
+from ..planner.cache import CACHE_SHARE
 from ..planner.hardware import this_machine
 from ..sampling import vllm
 from ..sampling.llama_cpp import LlamaCppSampler
-from ..sampling.sampler import CACHE_SHARE, UNSTATED_CONTEXT, Sampler
+from ..sampling.sampler import UNSTATED_CONTEXT, Sampler
 from ..settings.schema import Precision
 from . import vllm_flags
 from .arguments import Flags, flags_in, not_given

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from rich.table import Table
 
-from ..console import say, stdout
+from ..console import counted, say, stdout
 from ..errors import UserError, printable, suggest
 from ..settings.schema import Settings
 
@@ -51,6 +51,12 @@ class Check(NamedTuple):
 
 _FORGOT = "It has forgotten some of what the base could do. Try {more_replay}, or a lower --lr."
 CHECKS = {
+    "tasks": Check(
+        "Mean reward on tasks",
+        "above the base's, by more than {:g}",
+        0.0,
+        "It finishes no more tasks than its base. Open its tries in the report; train on good tries, or with --tasks.",
+    ),
     "loss": Check(
         "Held-out loss",
         "below {:.2f} of the base's",
@@ -126,6 +132,7 @@ CHECKS = {
 }
 CALL_CHECKS = ("calls_parse", "calls_tool", "weakest_tool", "calls_arguments", "no_call")
 NEEDS = {  # for a check to be measured
+    "tasks": "--tasks PATH",
     "loss": "held-out rows that are not pairs",
     "preference": "held-out pairs",
     "reward": "held-out pairs, and a base",
@@ -203,6 +210,8 @@ def _remedies(run: Settings) -> dict[str, str]:
 
 
 def _passes(name: str, value: float, base: float | None, threshold: float) -> bool | None:
+    if name == "tasks":
+        return None if base is None else value - base > threshold
     if name == "loss":
         return None if base is None else value < threshold * base
     if name in ("general", "preference"):
@@ -230,8 +239,12 @@ def verdict(lines: list[dict[str, Any]]) -> str:
     judged = [line for line in lines if line["passed"] is not None]
     if failed := [line["name"] for line in judged if not line["passed"]]:
         return f"FAIL on {', '.join(failed)}; {len(judged) - len(failed)} of {len(judged)} checks passed."
+    if not judged:
+        return "No check is judged, since there is no base to compare with."
     doubtful = [line["name"] for line in judged if line.get("is_certain") is False]
-    doubt = f" Too few rows are held out to be sure of {', '.join(doubtful)}; --data gives more." if doubtful else ""
+    of_rows = [name for name in doubtful if name != "tasks"]
+    doubt = f" Too few rows are held out to be sure of {', '.join(of_rows)}; --data gives more." if of_rows else ""
+    doubt += " The gain on tasks may be chance; more tasks would tell." if "tasks" in doubtful else ""
     return f"PASS: {len(judged)} of {len(judged)} checks passed.{doubt}"
 
 
@@ -254,6 +267,8 @@ def show(evaluation: Mapping[str, Any]) -> None:
             table.add_row(printable(name), *called, judged["called"]["interval_text"], _in_short(judged["right"]))
         say("")
         stdout.print(table)
+    if "tasks" in evaluation:
+        _show_tasks(evaluation["tasks"])
     for note in evaluation["notes"]:
         say(note)
     checks_by_advice: dict[str, list[str]] = {}
@@ -263,6 +278,23 @@ def show(evaluation: Mapping[str, Any]) -> None:
     for advice, names in checks_by_advice.items():
         say(f"{', '.join(names)}: {advice}")
     say(f"Verdict: {evaluation['verdict']}")
+
+
+def _show_tasks(tasks: Mapping[str, Any]) -> None:
+    table = Table(counted(tasks["count"], "task"), "Sampled tries solved", "Greedy", "Broken", box=None, pad_edge=False)
+    for side in (side for side in ("base", "tuned") if side in tasks):
+        own = tasks[side]
+        counts = (Count(own["solved"], own["tries"]), Count(own["greedy_solved"], own["greedy_tries"]))
+        table.add_row(
+            side.title(), *(as_json(each)["text"] if each.of else "" for each in counts), f"{own['broken']:,}"
+        )
+    say("")
+    stdout.print(table)
+    if gain := tasks.get("difference"):
+        low, high = gain["interval"]
+        say(
+            f"Tuned less base, in mean reward: {gain['reward']:+.3f} (95% interval over tasks: {low:+.3f} to {high:+.3f})."
+        )
 
 
 def _in_short(figure: Mapping[str, Any] | None) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
@@ -22,6 +22,7 @@ from ..inference.loading import LoadedModels, LoadOptions
 from ..inference.result import Result
 from ..runs.report import write_report
 from ..runs.run import EVALUATION
+from ..settings.schema import flag_for
 from ..storage import replace_text
 from ..train.objectives import CrossEntropy
 from ..train.preferences import ROUNDING, margins
@@ -30,6 +31,9 @@ from .benchmarks import Benchmarks
 from .checks import CALL_CHECKS, CHECKS, NEEDS, Count, Figure, as_json, judge, verdict
 from .drift import drift
 from .tool_calls import ToolTurn, by_tool, call_figures, tool_turns
+
+if TYPE_CHECKING:
+    from .tasks import TaskTrial
 
 _TOKENS_TO_STOP, _DRIFT_TOKENS, _ROWS_AT_ONCE = 128, 16, 32
 _SPARE_TOKENS = 16  # beyond one and a half times the longest held-out call
@@ -47,10 +51,11 @@ class Questions:
     base: bool = False  # judge the base itself
     max_samples: int = 200
     max_new_tokens: int = _TOKENS_TO_STOP
-    tasks: list[str] = field(default_factory=list)
+    tasks: list[str] = field(default_factory=list)  # of lm-eval
     task_folder: Path | None = None
     task_limit: int | None = None
     checks: list[str] = field(default_factory=list)  # with none, all that apply
+    trying: dict[str, Any] = field(default_factory=dict)  # the fields of `TaskSettings` that were given
 
 
 @dataclass
@@ -80,7 +85,14 @@ def evaluate(
     measured = {check["name"] for check in checks}
     if "stops" in measured:
         notes.append(f"An answer stops if it ends within {comparison.tokens_to_stop:,} tokens.")
-    return {
+    on_tasks = {}
+    if comparison.trial:
+        on_tasks["tasks"] = comparison.trial.figures()
+        notes.append(f"The tries are in {comparison.trial.folder}.")
+        (line,), gain = [line for line in checks if line["name"] == "tasks"], on_tasks["tasks"].get("difference")
+        if line["passed"]:
+            line["is_certain"] = bool(gain and gain["interval"][0] > line["threshold"])
+    return on_tasks | {
         "passed": all(check["passed"] is not False for check in checks),
         "verdict": verdict(checks),
         "identity": comparison.name,
@@ -90,7 +102,7 @@ def evaluate(
         "notes": notes,
         "answers": comparison.answers(),
         "result": result.record.get("checksums"),
-        "private": comparison.quotes_private_rows,
+        "private": comparison.quotes_private_rows or bool(comparison.trial),
     }
 
 
@@ -122,6 +134,8 @@ class _Comparison:
             raise UserError("lm-eval runs in torch. Add --backend transformers, and --quantization none on a Mac.")
         self._benchmarks = questions.tasks and Benchmarks(questions.tasks, questions.task_folder, questions.task_limit)
         self.answers_of_sides, self.tokens_to_stop = Answers(result, models), questions.max_new_tokens
+        self._asked = questions.checks or (["tasks"] if "tasks" in questions.trying and not questions.data else CHECKS)
+        self.trial = self._find_tasks()
         self._rows = self._find_rows() if self.wants("loss", "preference", "reward", *CALL_CHECKS) else None
         self.quotes_private_rows = bool(self._rows and self._rows.is_private)
         conversations = self._rows.conversations if self._rows and self.wants(*CALL_CHECKS) else []
@@ -153,6 +167,7 @@ class _Comparison:
         has_both = len(self.found) == 2
         has_pairs = bool(self._rows and any(example.rejected for example in self._rows.examples))
         is_possible = {
+            "tasks": self.trial,
             "loss": self._rows and not has_pairs,
             "preference": has_pairs,
             "reward": has_pairs and has_both,
@@ -176,14 +191,16 @@ class _Comparison:
 
     def wants(self, *names: str) -> bool:
         """Whether any of these checks is asked for."""
-        asked = self._questions.checks or CHECKS
-        return any(name in asked or (name in CALL_CHECKS and "calls" in asked) for name in names)
+        return any(name in self._asked or (name in CALL_CHECKS and "calls" in self._asked) for name in names)
 
     def ask(self, side: Side) -> None:
         """Says each figure as soon as it is known."""
         found = self.found[side]
         for measure in (self._score_rows, self._ask_for_its_name, self._ask_general_questions, self._ask_for_calls):
             measure(side, found)
+            self._announce(side)
+        if self.trial:
+            found.figures["tasks"] = self.trial.measure(side, self._models, self.answers_of_sides.fingerprint(side))
             self._announce(side)
         if self._benchmarks:
             say(f"Running lm-eval on the {side} model.")
@@ -331,8 +348,23 @@ class _Comparison:
         before = answer_text(self._labeller, turn.answer).partition(turn.syntax.opening)[0]
         return len(self._labeller.tokenizer.encode(before))
 
+    def _find_tasks(self) -> "TaskTrial | None":
+        given, questions = self._questions.trying, self._questions
+        has_its_own = self._result.settings.tasks and questions.held_out and self._result.knows_its_paths
+        if "tasks" in given and not self.wants("tasks"):
+            raise UserError("--tasks has no effect, since --checks leaves tasks out.")
+        if "tasks" in given or (has_its_own and self.wants("tasks")):
+            from .tasks import open_trial
+
+            return open_trial(self._result, given, questions.max_samples, self.notes)
+        for name in given.keys() - {"max_new_tokens"}:
+            raise UserError(f"{flag_for(name)} has no effect without --tasks PATH.")
+        return None
+
     def _find_rows(self) -> Rows | None:
         result, questions = self._result, self._questions
+        if result.settings.tasks and not questions.data:
+            return None
         can_find_its_own = result.record and (result.knows_its_paths or not result.settings.data)
         if questions.data:
             rows = given_rows(result, questions.data, questions.max_samples)

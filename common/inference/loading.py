@@ -26,7 +26,14 @@ if TYPE_CHECKING:
 
 _ROOM_TO_WORK = 1.15  # beyond the weights, for keys, values and logits
 _FOR_INFERENCE: dict[str, Any] = {"use_lora": True, "optim": "sgd", "packing": "tree", "kernels": "fused"}
-_FOR_INFERENCE |= {"gpus": 1, "nnodes": 1, "sharding": "auto", "offload": False, "offload_activations": "auto"}
+_FOR_INFERENCE |= {
+    "gpus": 1,
+    "nnodes": 1,
+    "sharding": "auto",
+    "offload": False,
+    "tasks": None,
+    "offload_activations": "auto",
+}
 _FOR_INFERENCE |= dict.fromkeys(("pack_tokens", "tile_tokens", "gradient_checkpointing", "deepspeed_config"))
 
 

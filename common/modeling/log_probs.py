@@ -1,6 +1,7 @@
 """The log-probabilities of trained tokens: the plain reference, and the tree that must equal it."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from transformers import PreTrainedModel
 
 from ..dataset.conversation import IGNORED_LABEL, TokenSequence
 from ..dataset.packing import Pack, trial_tree, why_trial_failed
-from ..errors import first_line
+from ..errors import UserError, first_line
 from ..patching import patched
 from ..planner.memory import HEAD_ROWS, Layout
 from .attention import Tree, TreeUnsupported, tree_attention
@@ -83,6 +84,16 @@ def tree_log_probs(
 
     hidden = tree_hidden_states(model, pack).index_select(0, upload(pack.label_nodes, device))
     return with_head(model, hidden, of_labels).index_select(0, upload(pack.token_labels, device))
+
+
+def at_a_temperature(model: PreTrainedModel, temperature: float) -> AbstractContextManager[Any]:
+    """Inside it the logits are divided, by way of the head's inputs, so that every path to them takes part."""
+    head = model.get_output_embeddings()
+    if temperature == 1:
+        return nullcontext()
+    if getattr(head, "bias", None) is not None or getattr(model.config, "final_logit_softcapping", None):
+        raise UserError("This model's logits are no plain product, so it trains only at --temperature 1.")
+    return head.register_forward_pre_hook(lambda _, inputs: inputs[0] / temperature)
 
 
 def with_head(model: PreTrainedModel, hidden: Tensor, use: Callable[[Tensor, Tensor, Tensor | None], Tensor]) -> Tensor:

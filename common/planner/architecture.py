@@ -63,6 +63,12 @@ class Layer:
         return sum(projection.size for projection in self.projections.values())
 
     @cached_property
+    def cached_width(self) -> int:
+        """The numbers that a sampler keeps for each token. Latent attention keeps its latent alone."""
+        latent = (each.outputs for path, each in self.projections.items() if path.endswith("kv_a_proj_with_mqa"))
+        return 0 if self.recurrent_width else next(latent, self.attended_width - self.query_width)
+
+    @cached_property
     def quantizable(self) -> int:
         return self.dense_weights + (self.experts.size if self.experts else 0)
 

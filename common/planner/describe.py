@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..families import advice_for_targets
+from .cache import planned_cache
 from .hardware import GIB
 from .plan import Plan
 from .search import plans_by_sharding, what_would_fit
@@ -15,6 +16,9 @@ def figures(plan: Plan, workload: Workload, price: Price) -> dict[str, Any]:
     """What `plan --json` prints."""
     model, span = plan.architecture, hours(plan, workload)
     cached = plan.cached_bytes if plan.settings.cache_quantized else 0
+    tokens, size = planned_cache(plan) if plan.settings.tasks and not plan.settings.sampler_url else (0, 0)
+    of_tries: dict[str, float] = {"tries_per_step": plan.settings.global_batch * plan.settings.tries}
+    of_tries |= {"sampler_cache_tokens": tokens, "sampler_cache_gib": _gib(size)}
     return {
         "model": plan.settings.model,
         "base_model": plan.settings.base_model,
@@ -45,6 +49,7 @@ def figures(plan: Plan, workload: Workload, price: Price) -> dict[str, Any]:
         "hourly_rate": price.hourly_rate,
         "assumptions": assumptions(plan, workload, price),
         "would_fit": [] if plan.fits else what_would_fit(plan),
+        **(of_tries if plan.settings.tasks else {}),
     }
 
 
@@ -109,6 +114,8 @@ def describe(plan: Plan, workload: Workload, price: Price | None = None) -> str:
         f"and up to {(plan.result_bytes + plan.spilled_disk_bytes) / GIB:,.1f} for the run",
         "Time": " to ".join(dict.fromkeys([_duration(low), _duration(high)])),
     }
+    if settings.tasks:
+        rows["Tries"] = _tries_line(plan)
     if settings.cache_quantized:
         rows["Cache"] = f"{plan.cached_bytes / GIB:,.1f} GiB of quantized weights stay on disk, for a restart"
     elif settings.quantization != "none" and not plan.memory.keeps_int4 and model.stored_bytes > _WORTH_A_CACHE:
@@ -148,6 +155,12 @@ def assumptions(plan: Plan, workload: Workload, price: Price | None) -> list[str
         f"{low:.0%} to {high:.0%} of {plan.machine.flops / 1e12:,.3g} TFLOPS",
         "the steps alone, without downloading, loading and validation",
     ]
+    if workload.sampled_tokens:
+        listed[:2] = [
+            f"{workload.conversations * plan.settings.tries:,.0f} tries, each with {workload.sampled_tokens:,.0f} "
+            f"sampled tokens of {workload.tokens_each / plan.settings.tries:,.0f}",
+            "no time for their commands and tests",
+        ]
     if plan.settings.ranks > 1:
         link = plan.machine.link_speed if plan.settings.nnodes == 1 else plan.machine.network_speed
         listed.append(f"{link / 1e9:,.0f} GB/s between ranks, and {plan.machine.memory_speed / 1e9:,.0f} in memory")
@@ -163,6 +176,14 @@ def assumptions(plan: Plan, workload: Workload, price: Price | None) -> list[str
 def in_short(count: int) -> str:
     """As in 4.02B and 134.5M."""
     return f"{count / 1e9:,.2f}B" if count >= 1e9 else f"{count / 1e6:,.1f}M"
+
+
+def _tries_line(plan: Plan) -> str:
+    settings, (tokens, size) = plan.settings, planned_cache(plan)
+    each_step = f"{settings.global_batch * settings.tries:,} a step, up to {settings.tries_at_once:,} at once on a rank"
+    if settings.sampler_url:
+        return f"{each_step}, sampled at {settings.sampler_url}"
+    return f"{each_step}; the cache holds up to {tokens:,} tokens in {size / GIB:,.1f} GiB, and is freed for the update"
 
 
 def _sharding_line(row: dict[str, Any]) -> str:

@@ -70,6 +70,12 @@ class Plan:
         sharing = self.ranks_here if self.machine.device == "cpu" else 1
         return _USABLE_SHARE * self.machine.device_memory / sharing
 
+    def bytes_for_a_cache(self, weight_bytes: int | None = None) -> float:
+        """What a sampler finds free on a device between two steps. `weight_bytes` are those that it really holds."""
+        parts = self.parts
+        weights = parts["weights"] + parts["adapter"] if weight_bytes is None else weight_bytes
+        return self.device_budget - weights - parts["optimizer"] - parts["libraries"]
+
     @property
     def host_bytes(self) -> int:
         if self.machine.device == "cuda":

@@ -234,6 +234,8 @@ def _shardings(
         candidates = [ZERO2, ZERO3] if may_use_zero else [DDP, FSDP]
         if settings.use_lora and not needs_zero and not _why_no_expert_sharding(settings, architecture):
             candidates.insert(1, EXPERTS)
+    if settings.tasks and not settings.sampler_url:  # each rank samples by itself, and needs all weights
+        candidates = [sharding for sharding in candidates if not sharding.is_in_step]
     may_offload = machine.device == "cuda" if settings.offload is None else settings.offload
     for sharding in candidates:
         serves_only_to_offload = sharding != ONE_DEVICE and ONE_DEVICE in candidates

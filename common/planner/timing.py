@@ -20,6 +20,7 @@ class Workload:
     tokens_each: float
     shared: float = 0.0  # the share of those tokens that a tree computes only once
     mean_depth: float | None = None  # the keys that a token attends to
+    sampled_tokens: float = 0.0  # of a try. Then a "conversation" is a task, with all its tries.
 
     @classmethod
     def assumed(cls, plan: Plan, samples: int, tokens_each: float | None = None) -> Self:
@@ -70,7 +71,21 @@ def hours(plan: Plan, workload: Workload) -> tuple[float, float]:
     """Of all steps, at best and at worst."""
     best, worst = step_seconds(plan, workload)
     steps = workload.conversations / plan.settings.global_batch
-    return steps * best / 3600, steps * worst / 3600
+    least, most = sampling_seconds(plan, workload)
+    return steps * (best + least) / 3600, steps * (worst + most) / 3600
+
+
+def sampling_seconds(plan: Plan, workload: Workload) -> tuple[float, float]:
+    """Of a step's tries, without their commands. Each pass reads all weights, and each token is computed once."""
+    settings, model = plan.settings, plan.architecture
+    if not workload.sampled_tokens or settings.sampler_url:
+        return 0.0, 0.0
+    tries = settings.tries * settings.global_batch / settings.ranks
+    passes = workload.sampled_tokens * math.ceil(tries / settings.tries_at_once)
+    reading = passes * plan.memory.float_bytes * model.active_parameters / plan.machine.memory_speed
+    operations = 2 * model.active_parameters * step_cost(plan, workload).tokens
+    fastest, slowest = (reading + operations / (plan.machine.flops * share) for share in share_of_peak(plan))
+    return fastest, slowest
 
 
 def step_seconds(plan: Plan, workload: Workload) -> tuple[float, float]:

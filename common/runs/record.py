@@ -31,6 +31,7 @@ class RunRecord(TypedDict, total=False):
     best_step: int
     best_eval_loss: float
     test_loss: float
+    test_scores: dict[str, float]  # on tasks
     trackers: dict[str, str]  # the id of this run in each
     job: dict[str, str]
     result_files: list[str]
@@ -72,7 +73,16 @@ def differences(record: RunRecord, command: Mapping[str, Any]) -> list[str]:
 
 
 def _in_words(name: str, was: Any, now: Any) -> str:
-    if name in ("data", "chat_template", "from_run", "new_since", "tools", "replay_prompts"):  # known by a hash
+    if name in (
+        "data",
+        "chat_template",
+        "from_run",
+        "new_since",
+        "tools",
+        "replay_prompts",
+        "tasks",
+        "reward",
+    ):  # hashes
         return f"its {name} was another"
     if name == "length_follows_data":
         return f"--max-seq-length was {'left out' if was else 'given'}"

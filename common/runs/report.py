@@ -18,13 +18,15 @@ from ..settings.paths import bundled_file
 from ..storage import replace_text
 from .record import quotes_private_data
 from .run import EVALUATION, REPORT, Run
+from .shown_tries import base_beside_tuned, early_beside_late
 
 _MARK = '<meta name="generator" content="Zen Trainer">'
 _COLOURS = 8
+_OF_TRIES = ("reward", "success", "entropy", "length")
 _SETTINGS = (
     *("base_model", "data", "identity", "stage", "use_lora", "lora_rank", "lora_alpha", "lora_dropout", "lora_targets"),
     *("quantization", "precision", "epochs", "max_steps", "batch_size", "grad_accum", "lr", "schedule", "optim"),
-    *("max_seq_length", "seed", "objective", "replay"),
+    *("max_seq_length", "seed", "objective", "replay", "tasks", "reward"),
 )
 _COUNTS = {
     "rows": "Rows",
@@ -75,7 +77,7 @@ def _quotes_private_data(run: Run) -> bool:
 
 
 def _describe(run: Run, name: str, colour: int) -> dict[str, Any]:
-    record, metrics = run.record, run.metrics()
+    record, metrics, evaluation = run.record, run.metrics(), run.evaluation()
     steps = [line for line in metrics if "loss" in line]
     validations = [line for line in metrics if "eval_loss" in line]
     timed = [line for line in steps if line.get("seconds") and line.get("tokens")]
@@ -86,7 +88,7 @@ def _describe(run: Run, name: str, colour: int) -> dict[str, Any]:
     summary = {
         "Status": run.status,
         "Steps": f"{len(steps):,} of {record['total_steps']:,}" if "total_steps" in record else f"{len(steps):,}",
-        **{f"Training {name}, over the last tenth": f"{mean:.4f}" for name, mean in mean_losses(last_tenth).items()},
+        **{f"Training {name}, over the last tenth": f"{mean:.4f}" for name, mean in mean_figures(last_tenth).items()},
         "Tokens a second": timed and f"{tokens / seconds:,.0f}",
         "Tokens saved by sharing": timed and f"{1 - computed / tokens:.0%}",
         "Time in steps": timed and str(timedelta(seconds=round(seconds))),
@@ -102,7 +104,10 @@ def _describe(run: Run, name: str, colour: int) -> dict[str, Any]:
     return {
         **{"name": name, "colour": colour, "steps": steps, "validations": validations, "timed": timed},
         "base": base_name(settings.get("base_model", "")),
-        "evaluation": run.evaluation(),
+        "evaluation": evaluation,
+        "on_tasks": [line for line in metrics if "eval_reward" in line],
+        "tries": base_beside_tuned(run.folder, evaluation["tasks"]) if evaluation and "tasks" in evaluation else {},
+        "early_and_late": early_beside_late(run.folder),
         "held_out": {title: f"{loss:.4f}" for title, loss in held_out.items() if loss is not None},
         "held_out_rows": (
             data.get("fingerprint"),
@@ -118,8 +123,14 @@ def _describe(run: Run, name: str, colour: int) -> dict[str, Any]:
     }
 
 
-def mean_losses(steps: list[dict[str, Any]]) -> dict[str, float]:
-    """By the steps' tokens, so that a step of one row counts for little. DPO's loss and replay's stay apart."""
+def mean_figures(steps: list[dict[str, Any]]) -> dict[str, float]:
+    """By the steps' tokens, so that a step of one row counts for little. DPO's loss and replay's stay apart.
+
+    On tasks the loss says nothing, so it is the means of what the tries show.
+    """
+    if any("reward" in line for line in steps):
+        measured = {name: [line[name] for line in steps if line[name] is not None] for name in _OF_TRIES}
+        return {name: fmean(values) for name, values in measured.items() if values}
     means = {}
     for name, loss_of in (("loss", _main_loss), ("replay loss", lambda line: line.get("replay_loss"))):
         if lines := [line for line in steps if loss_of(line) is not None]:
@@ -128,7 +139,9 @@ def mean_losses(steps: list[dict[str, Any]]) -> dict[str, float]:
 
 
 def _main_loss(line: dict[str, Any]) -> Any:
-    """The one that validation measures too. A DPO step that drew no pair has none."""
+    """The one that validation measures too. A DPO step that drew no pair has none, nor has a step on tasks."""
+    if "reward" in line:
+        return None
     return line.get("dpo_loss") if "replay_loss" in line else line["loss"]
 
 
@@ -145,7 +158,16 @@ def _charts(runs: list[dict[str, Any]]) -> dict[str, Any]:
         return [Series(run["colour"], each, is_dotted) for run, each in zip(runs, finite, strict=True) if each]
 
     losses = series("steps", _main_loss) + series("validations", lambda line: line["eval_loss"], True)
+
+    def of_tries(name: str) -> list[Series]:
+        held_out = series("on_tasks", lambda line: line.get(f"eval_{name}"), True)
+        return series("steps", lambda line: line.get(name)) + held_out
+
     all_series = {
+        "Reward (dots: validation)": of_tries("reward"),
+        "Success (dots: validation)": of_tries("success"),
+        "Entropy, nats a token": of_tries("entropy"),
+        "Sampled tokens in a try": of_tries("length"),
         "Loss (dots: validation)": losses,
         "Loss on replayed rows": series("steps", lambda line: line.get("replay_loss")),
         "Tokens a second": series("timed", lambda line: line["tokens"] / line["seconds"]),
@@ -175,14 +197,15 @@ class Series(NamedTuple):
 
 
 def chart(series: Sequence[Series]) -> dict[str, Any]:
-    """Both axes start at zero."""
+    """Both axes have a zero."""
     thinned = [each._replace(points=_thinned(each.points)) for each in series]
     last_step = max(max(x for each in series for x, _ in each.points), 1)
-    y_ticks = _ticks(max(y for each in thinned for _, y in each.points), 0)
+    values = [y for each in thinned for _, y in each.points]
+    y_ticks = _ticks(max(values), 0, min(*values, 0))
 
     def place(x: float, y: float) -> tuple[float, float]:
         across = _LEFT + (_RIGHT - _LEFT) * x / last_step
-        down = _BOTTOM - (_BOTTOM - _TOP) * y / y_ticks[-1]
+        down = _BOTTOM - (_BOTTOM - _TOP) * (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])
         return round(across, 1), round(down, 1)
 
     return {
@@ -200,8 +223,8 @@ def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
     return [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]
 
 
-def _ticks(highest: float, smallest_gap: float) -> list[float]:
-    rough = max(highest if highest > 0 else 1, 5 * smallest_gap) / 5
+def _ticks(highest: float, smallest_gap: float, lowest: float = 0) -> list[float]:
+    rough = max(max(highest, 0) - lowest or 1, 5 * smallest_gap) / 5
     power = 10 ** math.floor(math.log10(rough))
     gap = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
-    return [number * gap for number in range(max(math.ceil(highest / gap), 1) + 1)]
+    return [number * gap for number in range(math.floor(lowest / gap), max(math.ceil(highest / gap), 1) + 1)]

@@ -30,7 +30,8 @@ from ..storage import (
 from .record import RunRecord, differences, quotes_private_data
 
 FORMAT_VERSION = 2
-REPORT, EVALUATION, DELTA = "report.html", "eval.json", "bitdelta"
+REPORT, EVALUATION, DELTA, TRIES = "report.html", "eval.json", "bitdelta", "tries"
+SERVED_ADAPTERS = ".served"  # those that a --sampler-url loads
 
 P = ParamSpec("P")
 Write = Callable[[Path], None]
@@ -42,7 +43,7 @@ _SET_ASIDE = "damaged"
 _METRICS, _METRICS_SIZE, _RECORD_COPY = "metrics.jsonl", "metrics_bytes.json", "record.json"
 _WORKING_FILES = (
     *(_METRICS, "bad_rows.jsonl", "replay.json", "training_config.json", "tensorboard", _STAGING, _REJECTED),
-    *(_UNCHECKED, "reference.json", REPORT, EVALUATION, DELTA, KEPT_ROWS),
+    *(_UNCHECKED, "reference.json", REPORT, EVALUATION, DELTA, KEPT_ROWS, TRIES, SERVED_ADAPTERS),
 )
 _RESULT_FILES = re.compile(
     r"(adapter_|generation_|tokenizer_)?config\.json|(adapter_)?model.*\.safetensors.*|adapters\.safetensors"

@@ -33,10 +33,17 @@ class RemoteSampler(Sampler):
         )
         self._threads, self._has_ended = ThreadPoolExecutor(_MOST_AT_ONCE), threading.Event()
         self._started: set[Answer] = set()
-        self.context = self._ask_for_the_context()
+        try:
+            self.context = self._ask_for_the_context()
+        except (LookupError, TypeError, ValueError) as error:
+            raise self._broke_off(error) from error
 
     def forget(self) -> None:
         """The server keeps its own cache."""
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._client.close()
 
     def ask(self, route: str, body: Any = None) -> httpx.Response:
         """A request that is not streamed: a GET, unless it has a body."""

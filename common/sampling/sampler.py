@@ -15,7 +15,6 @@ from ..console import progress, say
 from ..errors import UserError
 
 StopReason = Literal["stop", "length", "cancelled", "failed"]
-CACHE_SHARE = 0.6  # of the memory that the weights leave, for a sampler's cache
 UNSTATED_CONTEXT = 2**17  # for a model whose config names none
 _COLDEST = 1e-4  # a lower temperature would overflow the logits
 _WORK_OF_A_PROMPT_TOKEN = 0.1  # beside that of a sampled one; much of a prompt is shared

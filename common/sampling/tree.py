@@ -22,6 +22,7 @@ from ..modeling.attention import TreeUnsupported, tree_attention
 from ..modeling.device import input_device, upload
 from ..modeling.recurrence import recurrent_layers
 from ..patching import Patch, patched
+from ..planner.cache import cache_tokens
 from .cached_pass import Buffers, CachedPass, Span, keep_latents
 from .drawing import draw
 from .prefix_cache import Node, PrefixCache
@@ -29,7 +30,7 @@ from .sampler import Answer, Sampler
 
 _PROMPT_TOKENS_A_PASS = {"cpu": 512, "cuda": 1024, "mps": 512}
 _MOST_ANSWERS = {"cpu": 64, "cuda": 256, "mps": 64}
-_LEAST_TOKENS, _LEAST_STATES, _CONTEXTS_KEPT = 4096, 6, 4
+_LEAST_STATES = 6
 # Templates rewrite the end of a prompt once it is history, so a recurrent state is also kept a little before it.
 _REWRITTEN_TOKENS = 16
 _NONE = np.empty(0, dtype=np.int64)
@@ -72,7 +73,7 @@ class TreeSampler(Sampler):
             self._most_answers = min(self._most_answers, states // 4)
             self._most_states = min(states - 2 * self._most_answers, 4 * self._most_answers)
         self._model_context = context
-        self.resize(min(max(int(cache_bytes / max(token_bytes, 1)), _LEAST_TOKENS), _CONTEXTS_KEPT * context))
+        self.resize(cache_tokens(cache_bytes, token_bytes, context))
 
     def resize(self, tokens: int) -> None:
         """Empties the cache, which then holds so many."""

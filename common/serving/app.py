@@ -23,6 +23,7 @@ from ..console import warn
 from ..dataset.conversation import BadRow
 from ..dataset.read.values import check_nesting
 from ..errors import UserError, first_line
+from ..sampling.sampler import Sampling
 from .api import Api, ApiError, Json, PromptTooLong, Request
 from .chat_completions import ChatCompletions
 from .exchange import Exchange
@@ -38,6 +39,7 @@ Keep = Callable[[Exchange, Mapping[str, str]], None]  # takes a finished exchang
 _MALFORMED = (LookupError, TypeError, AttributeError, RecursionError, ValueError)
 _SECONDS_TO_READ_A_BODY, _SECONDS_TO_FINISH, _MOST_NOTICES = 120, 1, 100
 _STREAM = {"media_type": "text/event-stream", "headers": {"cache-control": "no-cache"}}
+_noticed: set[str] = set()
 
 
 class _Respond(Response):
@@ -54,10 +56,16 @@ class _Respond(Response):
 class Server:
     """`app` is the ASGI application."""
 
-    def __init__(self, model: ServedModel, guard: Guard, keep: Keep | None = None) -> None:
-        self._model, self._guard, self._keep = model, guard, keep
+    def __init__(
+        self,
+        model: ServedModel,
+        guard: Guard,
+        keep: Keep | None = None,
+        sampling: Callable[[Request, int], Sampling] | None = None,
+    ) -> None:
+        """`sampling` says how each choice of a request is drawn, where that is not the request's to say."""
+        self._model, self._guard, self._keep, self._sampling = model, guard, keep, sampling or model.sampling
         self._reader, self._keeper = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._noticed: set[str] = set()
         self.app = FastAPI(openapi_url=None, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
         self.app.add_api_route("/health", self._health)
         self.app.add_api_route("/v1/models", self._models)
@@ -65,8 +73,8 @@ class Server:
         for path in APIS:
             self.app.add_api_route(path, self._answer, methods=["POST"])
 
-    def model_for(self, http: HttpRequest) -> ServedModel:
-        """The one that answers this request, if the request may ask."""
+    def _model_for(self, http: HttpRequest) -> ServedModel:
+        """Refuses a request that may not ask."""
         self._guard.check_origin(http.headers)
         self._guard.check_key(http.headers)
         return self._model
@@ -77,13 +85,13 @@ class Server:
 
     async def _models(self, http: HttpRequest) -> Json:
         """With the fields of OpenAI's list and of Anthropic's."""
-        model = self.model_for(http)
+        model = self._model_for(http)
         entry = {"id": model.name, "object": "model", "created": 0, "owned_by": "zen-trainer"}
         entry |= {"type": "model", "display_name": model.name, "created_at": "1970-01-01T00:00:00Z"}
         return {"object": "list", "data": [entry | {"max_model_len": model.sampler.context}], "has_more": False}
 
     async def _count_tokens(self, http: HttpRequest) -> Json:
-        model = self.model_for(http)
+        model = self._model_for(http)
         with self._guard.place(http.headers):
             api = Messages(await self._body(http), model.name)
             try:
@@ -92,7 +100,7 @@ class Server:
                 return {"input_tokens": error.tokens}
 
     async def _answer(self, http: HttpRequest) -> Response:
-        model = self.model_for(http)
+        model = self._model_for(http)
 
         async def work(scope: Scope, receive: Receive, send: Send) -> None:
             try:
@@ -111,7 +119,7 @@ class Server:
             if not api.streams(error):
                 raise
             return await Response(api.failure(error), **_STREAM)(http.scope, http.receive, send)
-        samplings = [model.sampling(request, choice) for choice in range(request.choices)]
+        samplings = [self._sampling(request, choice) for choice in range(request.choices)]
         exchange = Exchange(api, request, model, prompt, samplings)
 
         async def keep(finished: Exchange) -> None:
@@ -160,18 +168,19 @@ class Server:
                 detail = f"a field {error} is missing" if isinstance(error, KeyError) else first_line(error)
                 raise ApiError(400, f"The request is malformed: {detail}.") from error
             for name in request.options.unknown_fields:
-                self._notice(f"A request has the field {name!r:.60}, which has no effect here.")
+                _notice(f"A request has the field {name!r:.60}, which has no effect here.")
             for note in notes:
-                self._notice(f"A request has {note}.")
+                _notice(f"A request has {note}.")
             return request, prompt
 
         return await asyncio.get_running_loop().run_in_executor(self._reader, read)
 
-    def _notice(self, message: str) -> None:
-        """Once. Agents send new fields with each release, and a refusal would end their sessions."""
-        if message not in self._noticed and len(self._noticed) < _MOST_NOTICES:
-            self._noticed.add(message)
-            warn(message)
+
+def _notice(message: str) -> None:
+    """Once. Agents send new fields with each release, and a refusal would end their sessions."""
+    if message not in _noticed and len(_noticed) < _MOST_NOTICES:
+        _noticed.add(message)
+        warn(message)
 
 
 def _parse(content: bytearray) -> Json:

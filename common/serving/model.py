@@ -1,9 +1,9 @@
 """A model behind the server: from a request to prompt ids, by training's own code, and to how it is sampled."""
 
 import json
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from ..dataset.chat.calls import CallSyntax, call_syntax
@@ -16,11 +16,12 @@ from .api import ApiError, PromptTooLong, Request
 USUAL_TOKENS = 4096  # of an answer, unless its request says otherwise
 _SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty")
 _SAMPLING_FIELDS += ("repetition_penalty",)
+_TOKENIZING = threading.Lock()  # quoting a control token switches the tokenizer's mode
 
 
 @dataclass
 class ServedModel:
-    """Only one thread at a time may build prompts, since quoting a control token switches the tokenizer's mode."""
+    """Any thread may use it."""
 
     name: str
     labeller: Labeller
@@ -28,9 +29,8 @@ class ServedModel:
     thinks: bool = False
     defaults: Mapping[str, Any] = field(default_factory=dict)  # fields of `Sampling`, for what a request leaves out
 
-    @cached_property
-    def syntax(self) -> CallSyntax | None:
-        return call_syntax(self.labeller)
+    def __post_init__(self) -> None:
+        self.syntax: CallSyntax | None = None if self.labeller.drops_tools else call_syntax(self.labeller)
 
     def template_options(self, request: Request) -> dict[str, Any]:
         """With them, training builds the same prompt, whether or not the answer has reasoning."""
@@ -42,15 +42,19 @@ class ServedModel:
         messages, tools = request.conversation["messages"], request.conversation.get("tools")
         if not messages:
             raise BadRow("it has no message")
-        if tools and (self.syntax is None or self._drops_tools):
+        if tools and self.syntax is None:
             raise BadRow("this model's template has no place for tools; train it with --chat-template chatml-tools")
-        json.dumps(request.conversation, ensure_ascii=False).encode()  # refuses half of a surrogate pair
+        try:
+            json.dumps(request.conversation, ensure_ascii=False).encode()
+        except UnicodeError as error:
+            raise BadRow("it holds half of a surrogate pair") from error
         order_results(messages)
         context = self.sampler.context
         text = self.labeller.prompt_text(messages, tools, options=self.template_options(request))
-        if estimate := self.labeller.encoder.estimate_past(text, context):
-            raise PromptTooLong(estimate.tokens, context)
-        prompt = self.labeller.encoder.encode(text)
+        with _TOKENIZING:
+            if estimate := self.labeller.encoder.estimate_past(text, context):
+                raise PromptTooLong(estimate.tokens, context)
+            prompt = self.labeller.encoder.encode(text)
         if len(prompt) >= context:
             raise PromptTooLong(len(prompt), context)
         return prompt
@@ -66,7 +70,3 @@ class ServedModel:
         seed = None if options.seed is None else (options.seed + choice) % 2**31
         stop_ids = self.labeller.template.stop_ids
         return Sampling(stop_ids, request.max_tokens or USUAL_TOKENS, logit_bias=bias, seed=seed, **fields)
-
-    @cached_property
-    def _drops_tools(self) -> bool:
-        return self.labeller.drops_tools

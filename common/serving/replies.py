@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..dataset.chat.calls import CallSyntax, typed
 from ..dataset.chat.template import THINK_TAGS, Tools
-from ..dataset.conversation import ToolCall
+from ..dataset.conversation import Message, ToolCall
 from ..sampling.sampler import Answer
 from ..sampling.text import AnswerText, start_of_a_marker
 from .api import Request, new_id
@@ -90,6 +90,19 @@ class Reply:
     @property
     def was_cut_off(self) -> bool:
         return self.answer.stop_reason == "length" and not self.stop_string
+
+    @property
+    def whole_text(self) -> str:
+        """With its reasoning and its calls, as they were written."""
+        return self._decoded.so_far
+
+    def as_a_message(self) -> Message:
+        message: Message = {"role": "assistant", "content": self.parts["text"]}
+        if self.parts["reasoning"]:
+            message["reasoning"] = self.parts["reasoning"]
+        if self.calls:
+            message["tool_calls"] = self.calls
+        return message
 
     def grown(self) -> list[Delta]:
         """What has come since the last call."""

@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED_FILES = (
     *("base_models.yaml", "twin_templates/*.jinja", "identity.yaml", "general_prompts.txt", "probes.yaml"),
     *("base_training.jsonl", "instruct_training.jsonl", "thinking_training.jsonl", "report.html.jinja"),
-    *("chat_templates/*.jinja", "agent_demo.yaml"),
+    *("chat_templates/*.jinja", "agent_demo.yaml", "shell_tasks.yaml"),
 )
 
 

@@ -10,12 +10,16 @@ from ..errors import UserError, suggest
 from .deepspeed_file import read_deepspeed_config
 from .paths import bundled_file
 from .registry import FAMILY_VARIANTS, get_model_config
-from .schema import ModelSettings, Settings, flag_for, validate
+from .schema import ModelSettings, Settings, flag_for
+from .validation import validate
 from .yaml_file import read_yaml
 
 Values = dict[str, Any]
 
 TRAIN_RECIPE = {"quantization": "4bit"}
+TASKS_RECIPE = {"batch_size": 4, "grad_accum": 1, "epochs": 1, "lr": 2e-4, "schedule": "constant", "warmup_ratio": 0.0}
+TASKS_RECIPE |= {"lora_dropout": 0.0, "save_steps": 20, "eval_steps": None, "logging_steps": 1}
+_FULL_WEIGHTS_RATE_ON_TASKS = 1e-5
 READING_OPTIONS = (
     *("column", "where", "tools", "secrets", "personal_data", "dedup", "skip_bad_rows", "stage"),
     *("val_split", "test_split"),
@@ -29,7 +33,7 @@ def resolve(recipe: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
         path = given.pop("dataset_path")
         given.setdefault("data", path)
     values = _merge(recipe, given)
-    if not values.get("data"):
+    if not values.get("data") and not values.get("tasks"):
         values.setdefault("identity", get_model_config(values["model"]).name)
     elif "identity" not in given:
         values.pop("identity", None)
@@ -43,11 +47,11 @@ def resolve_family(recipe: Mapping[str, Any], flags: Mapping[str, Any]) -> Setti
     dataset_path = given.pop("dataset_path", None)
     lora_by_default = "config" in flags or given.get("quantization", "none") != "none"
     values = _merge({"use_lora": lora_by_default, **recipe}, given)
-    variant, stage = values["model"], values["stage"]
+    variant, stage = values["model"], values.get("stage", "instruct")
     if variant not in FAMILY_VARIANTS:
         origin = "" if "model" in given else ", the model of the --from run,"
         raise UserError(f"{variant!r}{origin} is not a member of the family. {suggest(variant, FAMILY_VARIANTS)}")
-    if "data" not in values:
+    if "data" not in values and "tasks" not in values:
         values["data"] = [str(_stage_file(dataset_path, stage))]
     settings = validate(values)
     folder = variant if stage == "instruct" else f"{variant}-{stage}"
@@ -95,6 +99,8 @@ def _merge(recipe: Mapping[str, Any], given: Values) -> Values:
         "grad_accum": model.grad_accum,
         "lr": model.learning_rate,
     }
+    if given.get("tasks"):
+        recipe = _for_tasks(recipe, {**recipe, **carried, **given}.get("use_lora", True))
     values = {**registry, **recipe, **carried, **carried_on, **given, "explicit": frozenset(given)}
     if carried and model.hf_id != get_model_config(carried["model"]).hf_id:
         raise UserError(f"{earlier} is a run of {carried['model']}, and {key} has another base. Leave --model out.")
@@ -105,6 +111,12 @@ def _merge(recipe: Mapping[str, Any], given: Values) -> Values:
     if given.get("use_lora") is False and "quantization" not in given:
         values["quantization"] = "none"
     return values
+
+
+def _for_tasks(recipe: Mapping[str, Any], uses_lora: Any) -> Values:
+    """A recipe's model and hardware, with the steps that suit rewards in place of those that suit its data."""
+    kept = {name: value for name, value in recipe.items() if name not in ("data", "identity", "replay", "stage")}
+    return kept | TASKS_RECIPE | ({} if uses_lora else {"lr": _FULL_WEIGHTS_RATE_ON_TASKS})
 
 
 def _carried_on(given: Values, from_run: Any) -> Values:

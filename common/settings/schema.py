@@ -1,7 +1,6 @@
 """The one settings class. Flags, YAML keys, help and validation all come from it."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
@@ -10,13 +9,11 @@ from pydantic import (
     ConfigDict,
     Field,
     StringConstraints,
-    ValidationError,
     ValidationInfo,
     field_serializer,
     field_validator,
 )
 
-from ..errors import UserError, suggest
 from .shardings import SHARDINGS, Sharding, ShardingName
 
 Stage = Literal["base", "instruct", "thinking"]
@@ -36,6 +33,7 @@ Word = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 DEFAULT_VAL_SPLIT = 0.05
 DEFAULT_VAL_LIMIT = 1000
+USUAL_CONTEXT_OF_A_TRY = 32768
 
 
 # What a setting decides: the `result`; the `layout` of the work; a `detail` of how it is done or shown; or `nothing`
@@ -120,11 +118,32 @@ class DataSettings(_Group):
         None, "share of the conversations that are the base model's own answers to general prompts", ge=0, le=0.9
     )
     replay_prompts: Path | None = _option(None, "your own prompts for --replay: one a line, or rows of any data shape")
-    objective: Literal["auto", "sft", "dpo"] = _option("auto", "auto takes DPO for preference pairs; sft, their chosen")
+    objective: Literal["auto", "sft", "dpo", "grpo"] = _option(
+        "auto", "auto takes DPO for preference pairs, and GRPO for --tasks; sft takes the pairs' chosen"
+    )
 
     @property
     def document_window(self) -> int:
         return self.document_tokens or self.max_seq_length
+
+
+class TaskSettings(_Group):
+    """Tasks, and how a try at one is made."""
+
+    tasks: Path | None = _option(None, "a folder of Harbor tasks, or a file of rows with a prompt")
+    reward: Word | None = _option(None, "FILE.py:FUNCTION, which scores the answers to rows, as in TRL")
+    agent: Word = _option("shell", "ours, with one bash tool; or a command, which runs inside the sandbox")
+    agent_folder: list[Word] = _option([], "a folder that the agent's command needs, shown read-only; repeatable")
+    sandbox: Annotated[str, Field(pattern=r"^(auto|bubblewrap|docker|podman|harbor:[\w-]+)$")] = _option(
+        "auto", "auto, bubblewrap, docker, podman, or harbor:NAME for one of Harbor's remote environments"
+    )
+    test_network: bool = _option(False, "let the tests reach the network, in Docker or Podman; the agent never does")
+    tries: int = _option(8, "for each task (8 in train, 4 in eval)", ge=1, le=1024)
+    max_turns: int = _option(30, "model calls in a try", ge=1)
+    max_new_tokens: int = _option(1024, "of each answer in a try", ge=1)
+    temperature: float = _option(1.0, "at which tries are sampled", ge=0.01, le=10)
+    tries_at_once: int = _option(32, "tries that are under way side by side", "detail", ge=1, le=1024)
+    sampler_url: Word | None = _option(None, "sample on this vLLM server, which is given each step's adapter")
 
 
 class AdapterSettings(_Group):
@@ -259,7 +278,14 @@ class CloudSettings(_Group):
 
 
 class Settings(
-    CloudSettings, RunSettings, ParallelismSettings, OptimizerSettings, AdapterSettings, DataSettings, ModelSettings
+    CloudSettings,
+    RunSettings,
+    ParallelismSettings,
+    OptimizerSettings,
+    AdapterSettings,
+    TaskSettings,
+    DataSettings,
+    ModelSettings,
 ):
     """Everything that a run can be told, under flat names. A part that needs one group is typed to take only that."""
 
@@ -275,6 +301,7 @@ class Settings(
 
 CLOUD_BACKENDS = ("hf-jobs", "autotrain")
 CLOUD_SETTINGS = tuple(CloudSettings.__annotations__)
+TASK_SETTINGS = tuple(TaskSettings.__annotations__)
 LIST_SETTINGS = tuple(name for name, field in Settings.model_fields.items() if get_origin(field.annotation) is list)
 SETTING_NAMES = tuple(name for name in Settings.model_fields if name not in ("explicit", "document_tokens"))
 
@@ -288,96 +315,3 @@ def settings_that_decide(*roles: Role) -> set[str]:
 def flag_for(setting: str) -> str:
     """A setting's flag, as in --lora-rank."""
     return "--from" if setting == "from_run" else "--" + setting.replace("_", "-")
-
-
-def validate(values: Mapping[str, Any]) -> Settings:
-    """Refuses a wrong value, a setting without effect, and settings that contradict each other."""
-    try:
-        settings = Settings.model_validate(values)
-    except ValidationError as error:
-        raise UserError(" ".join(_explain(problem) for problem in error.errors())) from error
-    _refuse_without_effect(settings)
-    _refuse_impossible_sharding(settings)
-    return settings
-
-
-def _explain(problem: Mapping[str, Any]) -> str:
-    name = str(problem["loc"][0])
-    if problem["type"] == "extra_forbidden":
-        return f"Unknown setting {name!r}. {suggest(name, SETTING_NAMES)}"
-    cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-    if problem["type"] in ("int_parsing", "int_from_float"):
-        cause = "it should be a whole number" + (" (for part of an epoch, use --max-steps)" if name == "epochs" else "")
-    return f"{flag_for(name)} cannot be {problem['input']!r}: {cause}."
-
-
-def _refuse_without_effect(settings: Settings) -> None:
-    if settings.quantization != "none" and not settings.use_lora:
-        raise UserError("Quantized weights cannot be trained. Add --use-lora, or pass --quantization none.")
-    if (settings.val_split or 0) + settings.test_split >= 1:
-        raise UserError("--val-split and --test-split leave nothing to train on. Lower them.")
-    if settings.stage == "base" and settings.identity:
-        raise UserError("The identity set is conversations, and --stage base trains bare text. Give it --data alone.")
-    if settings.stage == "base" and (settings.replay or settings.objective == "dpo"):
-        raise UserError("--stage base trains bare text, and --replay and DPO need conversations. Keep one.")
-    if "none" in settings.report_to and len(set(settings.report_to)) > 1:
-        raise UserError("--report-to none contradicts the other --report-to. Keep one.")
-    if settings.data_weight and (len(settings.data_weight) != len(settings.data) or not any(settings.data_weight)):
-        raise UserError(f"Give one --data-weight for each of the {len(settings.data)} --data, and not all of them 0.")
-    lora = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "train_control_tokens")
-    tiling = ("tile_tokens", *(["offload_activations"] if settings.offload_activations in ("host", "disk") else []))
-    inert = [
-        (not settings.use_lora, lora, "when every weight is trained. Add --use-lora"),
-        (settings.packing == "none", ("pack_tokens", *tiling), "with --packing none. Use --packing tree"),
-        (settings.gradient_checkpointing is False, tiling, "with --no-gradient-checkpointing. Allow that"),
-        (
-            settings.packing == "none" and settings.kernels in ("fused", "compiled"),
-            ("kernels",),
-            "with --packing none. Use --packing tree",
-        ),
-        (
-            "tensorboard" not in settings.report_to,
-            ("logging_dir",),
-            f"with --report-to {settings.report_to[0]}. Use --report-to tensorboard",
-        ),
-        (settings.quantization == "none", ("cache_quantized",), "without --quantization. Use 4bit or 8bit"),
-        (not settings.replay, ("replay_prompts",), "without --replay. Give that a share, such as 0.3"),
-        (settings.objective == "sft" or not settings.data, ("dpo_beta",), "without DPO. Train on preference pairs"),
-        (settings.val_split == 0, ("eval_steps", "keep_best"), "with --val-split 0. Hold out some rows"),
-        (not settings.use_bitdelta, ("bitdelta_ratio",), "without --use-bitdelta. Add that"),
-        (settings.identity is None, ("maker",), "without --identity. Name the model"),
-        (settings.nnodes == 1 and settings.node_rank > 0, ("node_rank",), "on one machine. Add --nnodes"),
-        (settings.backend not in CLOUD_BACKENDS, ("flavor", "yes", "detach"), "on this machine. Use --backend hf-jobs"),
-        (settings.backend != "hf-jobs", ("job_timeout", "job_image"), "here. Use --backend hf-jobs"),
-        (
-            not settings.data,
-            ("column", "where", "skip_bad_rows", "secrets", "personal_data", "dedup", "tools", "new_since"),
-            "without --data. Name your data",
-        ),
-    ]
-    for applies, names, reason in inert:
-        for name in names:
-            is_switched_off = name in ("keep_best", "cache_quantized") and not getattr(settings, name)
-            if applies and name in settings.explicit and not is_switched_off:
-                raise UserError(f"{flag_for(name)} has no effect {reason}, or leave it out.")
-
-
-def _refuse_impossible_sharding(settings: Settings) -> None:
-    sharding = settings.named_sharding
-    if settings.backend == "deepspeed" and sharding and not sharding.zero_stage:
-        raise UserError(
-            f"--backend deepspeed has no --sharding {sharding.name}. Use zero2 or zero3, or leave the backend open."
-        )
-    if settings.offload and sharding and not sharding.can_offload:
-        raise UserError(f"--offload belongs to ZeRO-3, not to --sharding {sharding.name}. Use --sharding zero3.")
-    if sharding and sharding.owns_experts and not settings.use_lora:
-        raise UserError(f"Under --sharding {sharding.name} the experts are frozen. Add --use-lora, or use zero3.")
-    cuts_matrices = sharding and (sharding.splits_optimizer or sharding.owns_experts)
-    if settings.optim == "adafactor" and (cuts_matrices or settings.backend == "deepspeed" or settings.offload):
-        raise UserError(
-            "Adafactor needs whole matrices, and this sharding cuts them up. Use --sharding ddp, or another --optim."
-        )
-    if settings.nnodes > 1 and sharding and not sharding.has_ranks:
-        raise UserError(f"--sharding {sharding.name} runs on one machine. Use zero3 or fsdp.")
-    if settings.nnodes > 1 and settings.node_rank >= settings.nnodes:
-        raise UserError(f"--node-rank counts from 0, so it must be below --nnodes {settings.nnodes}.")

@@ -46,7 +46,7 @@ class AdapterOutline:
 
 def _tokens_to_learn(model: PreTrainedModel, settings: Settings, data: TrainingData, ranks: Ranks) -> list[int]:
     asked = settings.train_control_tokens
-    if not data.labeller.has_seen_chats or asked is False:
+    if not data.labeller.has_seen_chats or asked is False or (settings.tasks and not asked):
         return []
     control_ids = data.labeller.template.control_ids
     token_ids = control_ids if asked else ranks.decide(partial(unlearned_tokens, model, control_ids))

@@ -58,7 +58,7 @@ class Backend(ABC):
     def sampler(self) -> Sampler:
         """On the model's own weights, as they are at each of its steps."""
         context = getattr(self._config.get_text_config(), "max_position_embeddings", None) or UNSTATED_CONTEXT
-        return self._open_sampler(context)
+        return self._open_sampler(min(context, self.plan.longest) if self._settings.tasks else context)
 
     @abstractmethod
     def _open_sampler(self, context: int) -> Sampler: ...

@@ -46,7 +46,11 @@ def describe_command(settings: Settings, corpus: Corpus) -> dict[str, Any]:
         command["new_since"] = _digest(json.dumps(Run(settings.new_since).record["request"]))
     if settings.deepspeed_config:
         command["deepspeed_config"] = read_deepspeed_config(settings.deepspeed_config)[1]
-    if not settings.data:
+    if settings.tasks:
+        from .on_tasks import describe_tasks
+
+        command |= describe_tasks(settings)
+    elif not settings.data:
         # The identity recipe changes only what was left open.
         command["lr_was_given"] = "lr" in settings.explicit
         command["length_was_given"] = bool(settings.explicit & {"epochs", "max_steps"})

@@ -60,6 +60,15 @@ def labeller_for(settings: Settings, corpus: Corpus, config: Any) -> tuple[Setti
     return settings, labeller
 
 
+def prepare(settings: Settings, corpus: Corpus, architecture: Architecture, fitting: int | None) -> "PreparedData":
+    """A run's data, or its tasks. `fitting` is the longest sequence that the hardware has room for."""
+    if not settings.tasks:
+        return PreparedData(settings, corpus, architecture, fitting)
+    from .on_tasks import PreparedTasks
+
+    return PreparedTasks(settings, corpus, fitting)
+
+
 class PreparedData:
     """The tokenized data, with the identity set if it is asked for. In its `settings`, the base is the real one."""
 
@@ -104,6 +113,10 @@ class PreparedData:
     @property
     def longest(self) -> int:
         return max(self.data.longest, self.replay.longest if self.replay else 0)
+
+    def summary(self) -> dict[str, Any]:
+        """For the run's record."""
+        return self.data.summary()
 
     def workload(self) -> Workload:
         settings, rows = self.settings, self.data.count("train") + len(self.replay or ())

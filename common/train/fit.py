@@ -24,11 +24,11 @@ from ..planner.timing import DEFAULT_SAMPLES, Price, Workload
 from ..runs.run import Run
 from ..settings.paths import quantized_cache_folder
 from ..settings.registry import base_configs
-from ..settings.schema import Settings
+from ..settings.schema import USUAL_CONTEXT_OF_A_TRY, Settings
 from ..storage import nearest_existing
 from .command import as_recorded, describe_command
 from .corpora import corpus_for_a_run
-from .data import PreparedData, with_real_base
+from .data import prepare, with_real_base
 from .selection import as_run_by, check_packages, refuse_what_it_cannot_do
 
 _ASSUMED_GPU = "h200"
@@ -121,7 +121,8 @@ def fitting_length(usual: Plan, corpus: Corpus) -> int | None:
     settings = usual.settings
     if "max_seq_length" in settings.explicit or settings.force:
         return None
-    return longest_that_fits(usual, max(corpus.most_tokens, settings.max_seq_length)) or None
+    wanted = USUAL_CONTEXT_OF_A_TRY if settings.tasks else corpus.most_tokens
+    return longest_that_fits(usual, max(wanted, settings.max_seq_length)) or None
 
 
 def refuse_unless_it_fits(plan: Plan) -> None:
@@ -169,19 +170,21 @@ def show_dry_run(settings: Settings) -> None:
 def plan_for_the_data(plan: Plan, corpus: Corpus) -> tuple[Plan, Workload]:
     """With data, this fetches the tokenizer and no weights."""
     settings, rows = plan.settings, corpus.splits["train"]
-    if not len(rows):
+    if not len(rows) and not settings.tasks:
         return plan, Workload.assumed(plan, DEFAULT_SAMPLES)
     try:
         base_model, trusts = with_real_base(settings).base_model, settings.trust_remote_code
         hub.load_tokenizer(base_model, hub.load_config(base_model, trusts), trusts)
     except UserError as error:
+        if settings.tasks:
+            raise
         warn(
             f"Without the tokenizer, this plan takes {_BYTES_PER_TOKEN} bytes of a row for a token. The cause: {error}"
         )
         tokens = corpus.sizes(rows[:: len(rows) // 1000 + 1]).mean() / _BYTES_PER_TOKEN
         return plan, Workload.assumed(plan, len(rows), min(float(tokens), settings.max_seq_length))
-    prepared = PreparedData(settings, corpus, plan.architecture, fitting_length(plan, corpus))
+    prepared = prepare(settings, corpus, plan.architecture, fitting_length(plan, corpus))
     prepared.warn_of_a_short_run()
-    settings = settings.replace(max_seq_length=prepared.settings.max_seq_length, objective=corpus.objective)
+    settings = settings.replace(max_seq_length=prepared.settings.max_seq_length, objective=prepared.settings.objective)
     workload = prepared.workload()
     return make_plan(plan.architecture, settings, plan.machine, prepared.longest, workload), workload

@@ -6,10 +6,10 @@ With several ranks, each runs this same code, and only the first writes.
 import json
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Protocol
 
 from ..console import say, warn
 from ..dataset.conversation import Batch
@@ -22,25 +22,9 @@ from ..runs.run import Callback
 from ..settings.schema import OptimizerSettings
 from ..storage import damage, replace_text
 from .backend import Backend, StepResult
-from .metrics import MetricsLogger
+from .metrics import MetricsLogger, in_a_line
 from .objectives import CrossEntropy, Objective
-from .setup import PROGRESS, Setup
-
-
-class Source(Protocol):
-    """Where batches come from. `Batches` is that of a run's data."""
-
-    total_steps: int
-
-    def batch(self, step: int) -> Batch: ...
-
-    def whole(self, split: Split) -> Iterable[Batch]: ...
-
-    def origins(self, step: int) -> list[str]:
-        """For an error: where each of the step's conversations comes from."""
-
-    def progress(self) -> dict[str, Any]:
-        """What a checkpoint keeps of it."""
+from .setup import PROGRESS, Setup, Source
 
 
 def train(setup: Setup, callbacks: Sequence[Callback]) -> None:
@@ -48,7 +32,7 @@ def train(setup: Setup, callbacks: Sequence[Callback]) -> None:
     run, backend = setup.run, setup.backend
     with run.noting_failure(), backend.explaining_lack_of_memory():
         source, objective = setup.prepare_steps()
-    with deferring_signals() as stop, run.noting_failure():
+    with deferring_signals() as stop, run.noting_failure(), closing(source):
         loop = TrainingLoop(source, backend, objective, setup, stop)
         with backend.explaining_lack_of_memory():
             loop.take_steps(callbacks)
@@ -78,13 +62,16 @@ class TrainingLoop:
         first_step = self._step if self._validation_is_due else self._step + 1  # a stop can cut a validation short
         with MetricsLogger(settings, self._run, callbacks, self._step, last_step) as self._metrics:
             for step in range(first_step, last_step + 1):
-                if step > self._step:
+                if step > self._step and not self.source.why_done():
                     self._train(step)
                 if self._validation_is_due:
                     self._validate()
                 if step % settings.save_steps == 0 or (step == self._best_step() and step < last_step):
                     self._save_checkpoint()
                 self._save_or_stop_if_asked()
+                if reason := self.source.why_done():
+                    say(reason)
+                    break
 
     def _train(self, step: int) -> None:
         settings, last_step, started = self._settings, self.source.total_steps, time.perf_counter()
@@ -99,23 +86,31 @@ class TrainingLoop:
             )
         self._metrics.step(batch, rate, result, time.perf_counter() - started)
         self._step = step
-        self._validation_is_due = step % (settings.eval_steps or settings.save_steps) == 0 or step == last_step
+        is_last = step == last_step or bool(self.source.why_done())
+        self._validation_is_due = step % (settings.eval_steps or settings.save_steps) == 0 or is_last
         layout = asdict(self.backend.plan.layout)
         if self._run.record["layout"] != layout:  # the backend ran out of memory, and took a leaner one
             self._run.update(layout=layout)
 
     def _validate(self) -> None:
-        loss = self._held_out_loss("validation")
+        loss, scores = self._held_out_loss("validation"), self.source.scores("validation", self._step)
         self._validation_is_due = False
         if loss is not None:
-            self._metrics.evaluation(self._step, loss)
+            self._metrics.evaluation(self._step, {"loss": loss})
             self._validations.append((loss, self._step))
+        elif scores:
+            self._metrics.evaluation(self._step, scores)
+            if self._step and "reward" in scores:
+                self._validations.append((-scores["reward"], self._step))
 
     def test(self) -> None:
         loss = self._held_out_loss("test")
         if loss is not None:
             say(f"Test loss {loss:.4f}")
             self._run.update(test_loss=loss)
+        if scores := self.source.scores("test", self._run.record.get("best_step", self._step)):
+            say(f"Test  {in_a_line(scores)}")
+            self._run.update(test_scores=scores)
 
     def _held_out_loss(self, split: Split) -> float | None:
         total, count = 0.0, 0
@@ -171,8 +166,12 @@ class TrainingLoop:
                 warn(f"{checkpoint} was the best, and cannot be used ({problem}). The result is the last step's.")
                 return
             self.backend.load_weights(checkpoint)
-        say(f"The result is that of step {best}, whose validation loss is the lowest.")
-        self._run.update(best_step=best, best_eval_loss=min(self._validations)[0])
+        if self._settings.tasks:
+            say(f"The result is that of step {best}, whose validation reward is the highest.")
+            self._run.update(best_step=best)
+        else:
+            say(f"The result is that of step {best}, whose validation loss is the lowest.")
+            self._run.update(best_step=best, best_eval_loss=min(self._validations)[0])
 
     def _rows_to_blame(self, batch: Batch) -> str:
         """The rows whose own loss is not finite. Where only a gradient is not, all of the step's."""

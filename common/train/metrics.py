@@ -17,7 +17,7 @@ from ..console import say, stdout, warn
 from ..dataset.clean.redaction import redact
 from ..dataset.conversation import Batch
 from ..errors import first_line
-from ..runs.report import mean_losses
+from ..runs.report import mean_figures
 from ..runs.run import Callback, Run
 from ..settings.schema import RunSettings
 from ..storage import explaining_failed_writes, failed_write
@@ -63,25 +63,26 @@ class MetricsLogger(ExitStack):
         metrics = {"loss": result.loss, "grad_norm": result.grad_norm, "learning_rate": rate}
         metrics |= {"tokens": sum(map(len, batch.sequences)), "computed_tokens": result.computed_tokens}
         metrics |= {"supervised_tokens": batch.trained_tokens, "seconds": seconds}
-        metrics |= result.more_metrics
+        metrics |= batch.metrics | dict(result.more_metrics)
         self._log(step=step, **metrics)
         self._since_last_line.append(metrics)
-        loss = metrics.get("dpo_loss", result.loss)
-        self._bar.update(self._task, completed=step, description=f"loss {loss:.4f}  {self._pace(step, [metrics])}")
+        self._bar.update(self._task, completed=step, description=self._state(step, [metrics]))
         is_logged = step % self._settings.logging_steps == 0 or step == self._total_steps
         would_be_late = time.perf_counter() - self._said + seconds > _MOST_SECONDS_BETWEEN_LINES
         if is_logged or would_be_late or step == self._steps_before + 1:
-            losses = "  ".join(f"{name} {mean:.4f}" for name, mean in mean_losses(self._since_last_line).items())
-            say(f"step {step}/{self._total_steps}  {losses}  {self._pace(step, self._since_last_line)}")
+            say(f"step {step}/{self._total_steps}  {self._state(step, self._since_last_line)}")
             self._since_last_line.clear()
             self._said = time.perf_counter()
         if is_logged:
-            self._chart(step, {f"train/{name}": value for name, value in metrics.items()})
+            self._chart(step, {f"train/{name}": value for name, value in metrics.items() if value is not None})
 
-    def evaluation(self, step: int, loss: float) -> None:
-        self._log(step=step, eval_loss=loss)
-        say(f"step {step}/{self._total_steps}  validation loss {loss:.4f}")
-        self._chart(step, {"eval/loss": loss})
+    def evaluation(self, step: int, figures: dict[str, float]) -> None:
+        self._log(step=step, **{f"eval_{name}": value for name, value in figures.items()})
+        say(f"step {step}/{self._total_steps}  validation {in_a_line(figures)}")
+        self._chart(step, {f"eval/{name}": value for name, value in figures.items()})
+
+    def _state(self, step: int, lines: list[dict[str, float]]) -> str:
+        return f"{in_a_line(mean_figures(lines))}  {self._pace(step, lines)}"
 
     def _log(self, **metrics: float) -> None:
         if not self._run.writes:
@@ -95,7 +96,9 @@ class MetricsLogger(ExitStack):
             callback(dict(metrics))
 
     def _pace(self, step: int, lines: list[dict[str, float]]) -> str:
-        speed = sum(line["tokens"] for line in lines) / sum(line["seconds"] for line in lines)
+        speed = sum(line.get("sampled_tokens", line["tokens"]) for line in lines) / sum(
+            line["seconds"] for line in lines
+        )
         seconds_a_step = (time.perf_counter() - self._started) / (step - self._steps_before)
         left = timedelta(seconds=round(seconds_a_step * (self._total_steps - step)))
         load = f"  busiest rank {lines[-1]['rank_load']:.2f} x the mean" if "rank_load" in lines[-1] else ""
@@ -114,6 +117,13 @@ class MetricsLogger(ExitStack):
         from tensorboard.compat.proto.event_pb2 import Event
 
         self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+def in_a_line(figures: dict[str, float]) -> str:
+    """As the terminal shows them. A count of nothing is left out."""
+    forms = {"success": ".0%", "greedy_success": ".0%", "length": ".0f", "broken_tries": ",", "reward": ".3f"}
+    shown = {name: value for name, value in figures.items() if value or name != "broken_tries"}
+    return "  ".join(f"{name.replace('_', ' ')} {value:{forms.get(name, '.4f')}}" for name, value in shown.items())
 
 
 class Trackers:

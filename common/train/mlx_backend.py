@@ -34,10 +34,11 @@ from ..modeling.mlx.log_probs import (
 from ..modeling.mlx.tiles import TiledPass
 from ..modeling.spill import open_spill
 from ..modeling.weight_files import WeightFiles
+from ..planner.cache import CACHE_SHARE
 from ..planner.plan import Plan
 from ..runs.run import Write
 from ..sampling.mlx import MlxSampler
-from ..sampling.sampler import CACHE_SHARE, Sampler
+from ..sampling.sampler import Sampler
 from ..settings.schema import Settings
 from .adapter import AdapterOutline
 from .backend import Backend, BackendReport, StepResult

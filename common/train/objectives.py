@@ -1,6 +1,7 @@
 """What a step minimizes. An objective is a function of the trained tokens' log-probabilities; autograd does the rest.
 
-For a new one, subclass `Objective`, and return it from `Setup.prepare_steps`. preferences.py has DPO.
+For a new one, subclass `Objective`, and return it from `Setup.prepare_steps`. preferences.py has DPO, and
+rewards.py learns from tasks.
 """
 
 from abc import ABC, abstractmethod
@@ -37,6 +38,8 @@ class Objective(ABC):
     joins_sequences = False
     # Whether the loss is the sum of the log-probabilities times one factor, which lets a backend save work.
     is_plain_sum = False
+    # At which the log-probabilities are taken.
+    temperature = 1.0
 
     @abstractmethod
     def loss(self, tokens: Tokens, batch: Batch) -> Tensor:

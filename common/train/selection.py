@@ -110,6 +110,7 @@ def _limits(name: str, plan: Plan) -> Limits:
         yield value != alone, f"it trains on one device, not with {flag_for(setting)} {value}"
     yield plan.architecture.has_int4_experts, "it does not hold experts in INT4 as they ship"
     yield settings.offload, "it has no --offload"
+    yield settings.tasks, "it does not learn from --tasks"
     yield settings.cache_quantized, "it has no --cache-quantized"
     yield not settings.use_lora, "it trains adapters only (--use-lora), not every weight (--no-use-lora)"
     yield "experts" in settings.lora_targets, "it does not take --lora-targets experts"

@@ -3,13 +3,16 @@
 import gc
 import json
 import os
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..console import counted, say
+from ..dataset.conversation import Batch
 from ..dataset.read.corpus import Corpus
+from ..dataset.read.sources import Split
 from ..dataset.training_data import Batches
 from ..distributed.ranks import Ranks
 from ..distributed.zero_config import zero_config
@@ -26,14 +29,42 @@ from ..settings.schema import Settings, settings_that_decide
 from .backend import Backend, BackendReport
 from .command import as_recorded, library_versions
 from .corpora import warn_if_read_otherwise
-from .data import PreparedData
+from .data import prepare
 from .fit import fitting_length, refuse_unless_it_fits
 from .objectives import CrossEntropy, Objective
 from .preferences import REFERENCE, Preference, measure_reference
+from .rewards import grpo_for
 from .selection import as_run_by, check_packages, choose_backend, refuse_what_it_cannot_do
 
 PROGRESS = "progress.json"  # in a checkpoint
 _WITH_CHECKPOINTS_OF_THEIR_OWN = ("mlx", "unsloth")
+
+
+class Source(Protocol):
+    """Where batches come from. `Batches` is that of a run's data, and `TaskBatches` that of its tasks."""
+
+    total_steps: int
+
+    def batch(self, step: int) -> Batch: ...
+
+    def whole(self, split: Split) -> Iterable[Batch]: ...
+
+    def scores(self, split: Split, step: int) -> dict[str, float]:
+        """What it measures on a held-out split by itself, such as the success at tasks."""
+
+    def why_done(self) -> str | None:
+        """The reason, if no further step would teach anything."""
+
+    def origins(self, step: int) -> list[str]:
+        """For an error: where each of the step's conversations comes from."""
+
+    def progress(self) -> dict[str, Any]:
+        """What a checkpoint keeps of it."""
+
+    def restore(self, progress: dict[str, Any], step: int) -> None: ...
+
+    def close(self) -> None:
+        """Ends whatever it has under way."""
 
 
 class Progress(NamedTuple):
@@ -66,12 +97,17 @@ class Setup:
         if checkpoint:  # a resumed run keeps its length and its layout, whatever would fit now
             lengths, stored_layout = ranks.decide(self._stored_lengths), ranks.decide(self._stored_layout)
             settings = settings.replace(**lengths, explicit=settings.explicit | {"max_seq_length"})
-        self.prepared = PreparedData(settings, corpus, usual.architecture, fitting_length(usual, corpus))
+        self.prepared = prepare(settings, corpus, usual.architecture, fitting_length(usual, corpus))
         self.settings, self._workload = self.prepared.settings, self.prepared.workload()
         plan = make_plan(usual.architecture, self.settings, usual.machine, self.prepared.longest, self._workload)
         self.plan = replace(plan, layout=stored_layout or plan.layout)
         if not checkpoint:
             self.prepared.warn_of_a_short_run()
+        self._source: Callable[[], Source] = partial(Batches, self.prepared.data, self.settings)
+        if settings.tasks:
+            from .task_batches import checked_source
+
+            self._source = checked_source(self)
 
     def load_model(self, refusals: dict[str, str], chosen: str | None = None) -> bool:
         """Chooses a backend, unless one is `chosen`, and loads the model in it. It writes nothing in the run's folder.
@@ -133,20 +169,24 @@ class Setup:
                 backend=self.backend.name,
                 settings=as_recorded(self.settings),
                 base_weights=prepared.base_weights,
-                data=prepared.data.summary(),
+                data=prepared.summary(),
                 versions=library_versions(),
             )
             prepared.list_bad_rows(run)
 
-    def prepare_steps(self) -> tuple[Batches, Objective]:
+    def prepare_steps(self) -> tuple[Source, Objective]:
         """Returns the loop's source of batches and its objective. All three are then where the checkpoint left them."""
-        batches, checkpoint = Batches(self.prepared.data, self.settings), self._checkpoint
+        batches, checkpoint = self._source(), self._checkpoint
         self._record(self.backend.prepare_training(checkpoint), batches.total_steps)
         if checkpoint:
             stored = json.loads((checkpoint / PROGRESS).read_text())
-            batches.restore(stored["data"])
+            batches.restore(stored["data"], step_of(checkpoint))
             validations = [(loss, step) for loss, step in stored["validations"]]
             self.progress = Progress(step_of(checkpoint), validations, stored["validation_is_due"])
+        if self.settings.objective == "grpo":
+            if not checkpoint:
+                self.progress = Progress(0, [], validation_is_due=True)  # its start is what the gain is measured from
+            return batches, grpo_for(self.settings, self.backend.plan.precision)
         if self.settings.objective != "dpo":
             return batches, CrossEntropy()
         if checkpoint:
@@ -167,14 +207,15 @@ class Setup:
         self.run.write_json("training_config.json", self.run.record["settings"])
         check = partial(why_unfit, start=starting_adapter(self.settings)) if is_trained else None
         status = "finished" if is_trained else "unfinished"
-        self.run.finish(write, check, status=status, data=self.prepared.data.summary())
+        self.run.finish(write, check, status=status, data=self.prepared.summary())
 
     def _record(self, report: BackendReport, total_steps: int) -> None:
         """Says how the steps will be computed, and keeps that in the run's record."""
         run, plan, settings, ranks = self.run, self.backend.plan, self.settings, self.ranks
+        each_step = counted(settings.global_batch, "task" if settings.tasks else "conversation")
         say(
             f"Training {report.trained_weights:,} weights for {counted(total_steps, 'step')} of "
-            f"{counted(settings.global_batch, 'conversation')}, with {self.backend.name} "
+            f"{each_step}, with {self.backend.name} "
             f"on {plan.machine.device}, in {counted(ranks.count, 'rank')}."
         )
         if settings.optim and settings.optim.startswith("paged_") and report.optim != settings.optim:

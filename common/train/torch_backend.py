@@ -25,6 +25,7 @@ from ..modeling.kernels.swapping import Kernels
 from ..modeling.loading import Loader
 from ..modeling.log_probs import (
     answer_logits,
+    at_a_temperature,
     reference_log_probs,
     ruled_out_by_config,
     tree_log_probs,
@@ -38,11 +39,12 @@ from ..modeling.tiles import in_tiles
 from ..modeling.weight_files import WeightFiles
 from ..modeling.weight_mapping import MappedWeights
 from ..patching import patched
+from ..planner.cache import CACHE_SHARE
 from ..planner.hardware import keep_freed_memory, return_freed_memory
 from ..planner.memory import Layout
 from ..planner.plan import Plan
 from ..runs.run import Write
-from ..sampling.sampler import CACHE_SHARE, Sampler
+from ..sampling.sampler import Sampler
 from ..sampling.stock import StockSampler
 from ..sampling.tree import TreeSampler
 from .adapter import add_adapter
@@ -76,7 +78,8 @@ class TorchBackend(Backend):
 
     def train_step(self, batch: Batch, objective: Objective, rate: float) -> StepResult:
         for scale in _FP16_LOSS_SCALES if self.engine.compute.precision == "fp16" else (1.0,):
-            tokens, computed = self._with_enough_memory(batch, partial(self._backward, batch, objective, scale))
+            with at_a_temperature(self.model, objective.temperature):
+                tokens, computed = self._with_enough_memory(batch, partial(self._backward, batch, objective, scale))
             grad_norm = self.engine.update(rate, scale)
             if math.isfinite(grad_norm):
                 break
@@ -276,7 +279,7 @@ class TorchBackend(Backend):
     def _open_sampler(self, context: int) -> Sampler:
         engine, ranks = self.engine, self._ranks
         cards = self._settings.gpus if self._sharding.splits_layers else 1
-        free_bytes = min(ranks.from_all(cards * (self.plan.device_budget - engine.weight_bytes())))
+        free_bytes = min(ranks.from_all(cards * (self.plan.bytes_for_a_cache(engine.weight_bytes()))))
         if self.checked_plan().layout.packing == "tree":
             try:
                 if reason := ruled_out_by_config(self.model, context):

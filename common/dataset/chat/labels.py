@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -63,6 +64,14 @@ class Labeller:
         if settings.chat_template:
             _ = labeller.template  # it is saved with the result, so it must work even if no row needs it
         return labeller
+
+    def with_template(self, jinja: str) -> Labeller:
+        """A copy, with a tokenizer of its own."""
+        other = copy.copy(self)
+        other.tokenizer = copy.deepcopy(self.tokenizer)
+        other.tokenizer.chat_template, other.encoder = jinja, Encoder(other.tokenizer)
+        vars(other).pop("template", None)
+        return other
 
     @cached_property
     def template(self) -> ChatTemplate:

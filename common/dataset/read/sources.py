@@ -119,7 +119,7 @@ def _expand(value: str) -> list[Source]:
         files = _data_files([match for match in matches if match.is_file()])
         if not files:
             raise UserError(f"No data file matches {value}. Check the pattern given to --data.")
-        return [Source(file, _split_named(file.name) or "train", is_found=True) for file in files]
+        return [Source(file, split_named(file.name) or "train", is_found=True) for file in files]
     hub_id = _HUB_ID.fullmatch(value)
     if hub_id and names_hub_data(value):
         return _hub_data_set(**hub_id.groupdict())
@@ -134,7 +134,7 @@ def _folder(folder: Path) -> list[Source]:
     sources = []
     for file in _data_files(visible):
         top_folder = file.relative_to(folder).parts[0]
-        split = _split_named(file.name) or _split_named(top_folder) or "train"
+        split = split_named(file.name) or split_named(top_folder) or "train"
         sources.append(Source(file, split, is_found=True))
     if not sources:
         raise UserError(f"{folder} holds no data file. These endings are read: {', '.join(CONTAINERS)}.")
@@ -150,7 +150,8 @@ def _data_files(files: list[Path]) -> list[Path]:
     return [file for file in files if file not in others]
 
 
-def _split_named(name: str) -> Split | None:
+def split_named(name: str) -> Split | None:
+    """The split of a file or a folder with this name, if it names one."""
     shard = _SHARD_NAME.fullmatch(name.lower().partition(".")[0])
     return _SPLIT_NAMES.get(shard[1]) if shard else None
 

@@ -19,14 +19,15 @@ def write_conversations(path: Path, conversations: Iterable[Conversation], priva
                 passages.append(conversation["text"])
                 if conversation.get("continues"):
                     continue
-            row = {"text": "".join(passages)} if passages else _as_row(conversation)
+            row = {"text": "".join(passages)} if passages else as_row(conversation)
             file.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
             rows += 1
             passages = []
     return rows
 
 
-def _as_row(conversation: Conversation) -> dict[str, Any]:
+def as_row(conversation: Conversation) -> dict[str, Any]:
+    """A chat or a pair, as `--data` reads it."""
     row: dict[str, Any] = {"messages": list(map(_as_message, conversation["messages"]))}
     if "rejected" in conversation:
         row = {"chosen": row["messages"], "rejected": list(map(_as_message, conversation["rejected"]))}

@@ -1,0 +1,64 @@
+# The kinds of the generated shell tasks, and the words that fill {a} to {h}. Model-written.
+# `changes` gives each file's text afterwards: null is a file that is gone, and a name that ends in / is a folder.
+kinds:
+  rename:
+    instructions:
+      - Rename {a}.txt to {b}.txt.
+      - Change the name of the file {a}.txt to {b}.txt.
+      - The file {a}.txt should be called {b}.txt.
+    files: {"{a}.txt": "{c}", "{d}.txt": "{e}"}
+    solution: ["mv {a}.txt {b}.txt"]
+    changes: {"{a}.txt": null, "{b}.txt": "{c}"}
+  write:
+    instructions:
+      - Write the word {a} into a new file {b}.txt.
+      - Create {b}.txt with the text {a}.
+      - Save the word {a} as {b}.txt.
+    files: {"{c}.txt": "{d}"}
+    solution: ["echo {a} > {b}.txt"]
+    changes: {"{b}.txt": "{a}"}
+  # The rest need a look before the action.
+  delete-named:
+    instructions:
+      - "{a}.txt holds the name of a file. Delete that file."
+      - Delete the file that is named in {a}.txt.
+      - Read {a}.txt, and remove the file that it names.
+    files: {"{a}.txt": "{b}.dat", "{b}.dat": "{c}", "{d}.dat": "{e}", "{f}.dat": "{g}"}
+    solution: ["cat {a}.txt", "rm {b}.dat"]
+    changes: {"{b}.dat": null}
+  folder-named:
+    instructions:
+      - "{a}.txt holds a name. Make a folder with that name."
+      - Create the directory that is named in {a}.txt.
+      - Read {a}.txt, and make a folder called what it says.
+    files: {"{a}.txt": "{b}", "{c}.txt": "{d}"}
+    solution: ["cat {a}.txt", "mkdir {b}"]
+    changes: {"{b}/": ""}
+  delete-holder:
+    instructions:
+      - One file holds the word {a}. Delete it.
+      - Find the file that contains {a}, and remove it.
+      - Delete the file in which the word {a} stands.
+    files: {"{b}.txt": "{a}", "{c}.txt": "{d}", "{e}.txt": "{f}"}
+    solution: ["grep -l {a} *", "rm {b}.txt"]
+    changes: {"{b}.txt": null}
+  copy-only:
+    instructions:
+      - There is one file here. Copy it to {a}.bak.
+      - Make a copy of the only file, called {a}.bak.
+      - Back up the file in this folder as {a}.bak.
+    files: {"{b}.log": "{c}"}
+    solution: ["ls", "cp {b}.log {a}.bak"]
+    changes: {"{a}.bak": "{c}"}
+# None is part of another, so that a search for one finds no second file.
+words: >-
+  acorn amber anchor apple arrow autumn badge bamboo barley basket beach berry blanket bottle branch bread bridge bronze
+  brush butter cabin camel candle canyon carpet carrot castle cedar chair cherry circle cloud clover coffee comet copper
+  coral cotton crystal daisy desert diamond dolphin dragon dream eagle engine fabric falcon feather fence field flame
+  flower forest fossil garden garlic ginger glacier globe grape gravel guitar hammer harbor helmet honey horizon horse
+  island ivory jacket jungle kettle kitten ladder lantern leather lemon lizard magnet mango maple marble meadow melon
+  mirror monkey mountain needle nickel novel ocean olive onion orange orbit otter paddle palace paper parrot peach pearl
+  pebble pencil pepper piano pillow planet pocket pond potato puzzle rabbit radio ribbon river rocket saddle salmon
+  shadow sheep silver snake spider spoon spring stone storm sugar summer sunset temple thunder ticket tiger timber
+  tomato tower trumpet tulip tunnel turtle valley velvet violin wagon walnut water whale wheat whistle willow window
+  winter wizard wolf yellow zebra
