@@ -26,7 +26,9 @@ from common.deploy.engines import server_of
 from common.errors import UserError
 from common.inference.loading import LoadedModels, LoadOptions
 from common.inference.result import Result
+from common.sampling.drafts import Drafts
 from common.sampling.sampler import Answer, Sampler, Sampling
+from common.sampling.tree import TreeSampler
 from common.settings.paths import bundled_file
 
 from .arguments import writable_file
@@ -38,7 +40,17 @@ _TURN_TOKENS, _AT_ONCE = 32, 8
 
 
 def by_a_sampler(sampler: Sampler) -> Contender:
-    return lambda prompt, count, how: [answer.tokens for answer in sampler.sample([prompt] * count, how)]
+    def run(prompt: list[int], count: int, how: Sampling) -> list[list[int]]:
+        _forget_drafts(sampler)
+        return [answer.tokens for answer in sampler.sample([prompt] * count, how)]
+
+    return run
+
+
+def _forget_drafts(sampler: Sampler) -> None:
+    """These prompts are made of the same lines, so an earlier answer would give the next away."""
+    if isinstance(sampler, TreeSampler):
+        sampler.drafts = Drafts()
 
 
 def by_generate(model: Any) -> Contender:
@@ -98,6 +110,7 @@ def time_turns(sampler: Sampler, texts: Callable[[int], list[int]], length: int,
     """A conversation's first turn, its next, and then eight different next turns at once."""
 
     def turns(prompts: list[list[int]]) -> tuple[float, float, list[int]]:
+        _forget_drafts(sampler)
         started, times = time.perf_counter(), list[float]()
         answers = [Answer(each, Sampling([], tokens), lambda _: times.append(time.perf_counter())) for each in prompts]
         sampler.complete(answers)

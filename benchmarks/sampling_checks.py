@@ -57,7 +57,7 @@ def log_prob_errors(backend: Any, answers: list[Answer]) -> list[float]:
     """Of each sampled token, beside one plain pass over its prompt and answer."""
     errors = []
     for answer in answers:
-        logits = backend.logits(answer.prompt, answer.tokens) / (answer.sampling.temperature or 1)
+        logits = backend.logits([(answer.prompt, answer.tokens)])[0] / (answer.sampling.temperature or 1)
         plain = logits.log_softmax(dim=1)[range(len(logits)), answer.tokens]
         errors += (plain - torch.tensor(answer.log_probs)).abs().tolist()
     return errors

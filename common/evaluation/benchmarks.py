@@ -14,8 +14,8 @@ class Benchmarks:
     def __init__(self, tasks: Sequence[str], folder: Path | None, limit: int | None) -> None:
         if not is_installed("lm_eval"):
             raise UserError(
-                f"--tasks {tasks[0]} is no folder of tasks. For a task of lm-eval, run 'make setup-eval', or install the "
-                "extra [eval]."
+                f"--tasks {tasks[0]} is no folder of tasks. For a task of lm-eval, run 'make setup-eval', or "
+                "install the extra [eval]."
             )
         if folder and not folder.is_dir():
             raise UserError(f"There is no folder {folder}. Check --task-folder.")

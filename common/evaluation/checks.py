@@ -292,9 +292,7 @@ def _show_tasks(tasks: Mapping[str, Any]) -> None:
     stdout.print(table)
     if gain := tasks.get("difference"):
         low, high = gain["interval"]
-        say(
-            f"Tuned less base, in mean reward: {gain['reward']:+.3f} (95% interval over tasks: {low:+.3f} to {high:+.3f})."
-        )
+        say(f"Gain in mean reward: {gain['reward']:+.3f} (95% interval over tasks: {low:+.3f} to {high:+.3f}).")
 
 
 def _in_short(figure: Mapping[str, Any] | None) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 from torch import Tensor
 
-from ..console import counted, in_batches, say, warn
+from ..console import counted, in_batches, say, warn, with_progress
 from ..dataset.chat.calls import answer_text
 from ..dataset.conversation import Batch, supervised_tokens
 from ..dataset.identity import base_name, family_name
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from .tasks import TaskTrial
 
 _TOKENS_TO_STOP, _DRIFT_TOKENS, _ROWS_AT_ONCE = 128, 16, 32
+_OPENINGS_AT_ONCE = 10
 _SPARE_TOKENS = 16  # beyond one and a half times the longest held-out call
 _CHECKS_OF_DUE_CALLS = [name for name in CALL_CHECKS if name != "no_call"]
 _OUTCOMES = {True: ", which passes", False: ", which FAILS", None: ""}
@@ -160,7 +161,6 @@ class _Comparison:
             )
         if result.kind == "adapter" and result.record["settings"].get("from_run"):
             self.notes.append("This run went on from another. The base here has neither run's adapter.")
-        self._base_logits: list[tuple[list[int], list[int], Tensor]] = []
         self._refuse_what_cannot_be_measured()
 
     def _refuse_what_cannot_be_measured(self) -> None:
@@ -320,11 +320,14 @@ class _Comparison:
         if side == "base":
             tokens = min(_DRIFT_TOKENS, self._questions.max_new_tokens)
             general = found.probes.get("general") or self._probes("general", side, tokens)
-            model, openings = self._models[side], [(answer.prompt, answer.tokens[:tokens]) for answer in general]
-            self._base_logits = [(prompt, tokens, model.logits(prompt, tokens)) for prompt, tokens in openings]
+            self._openings = [(answer.prompt, answer.tokens[:tokens]) for answer in general]
+            self._base_logits = self._logits_of_the_openings(side)
         else:
-            tuned = [self._models[side].logits(prompt, tokens) for prompt, tokens, _ in self._base_logits]
-            found.figures["drift"] = drift([logits for *_, logits in self._base_logits], tuned)
+            found.figures["drift"] = drift(self._base_logits, self._logits_of_the_openings(side))
+
+    def _logits_of_the_openings(self, side: Side) -> list[Tensor]:
+        batches = with_progress(self._openings, _OPENINGS_AT_ONCE)
+        return [logits for batch in batches for logits in self._models[side].logits(batch)]
 
     def _probes(self, kind: str, side: Side, max_new_tokens: int) -> list[Answer]:
         generate = partial(self.answers_of_sides.of, side, f"{kind} questions")

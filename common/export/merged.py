@@ -54,7 +54,7 @@ def write(result: Result, options: Options, folder: Path, scratch: Path, finding
             "transformers gives this model's latent norms an epsilon of 1e-6. It was trained, and is verified here, "
             "with the config's, which vLLM and llama.cpp use. For that, set each *_a_layernorm's variance_epsilon."
         )
-    logits = [answer_logits(model, sample.prompt, sample.answer) for sample in reference.samples]
+    logits = [answer_logits(model, [(sample.prompt, sample.answer)])[0] for sample in reference.samples]
     return reference.check_logits("transformers", logits, is_exact=precision_of(result, options) == "fp32")
 
 

@@ -65,7 +65,7 @@ class Reference:
             self._ask_the_run(bool(options.as_trained))
 
     def logits_of(self, model: "Model") -> list[Tensor]:
-        return [model.logits(sample.prompt, sample.answer) for sample in self.samples]
+        return [model.logits([(sample.prompt, sample.answer)])[0] for sample in self.samples]
 
     @property
     def logits(self) -> list[Tensor]:
@@ -144,7 +144,7 @@ class Reference:
             run = models["tuned"]
         answers = run.sampler.sample([each.prompt for each in self.samples], Sampling(result.stop_ids, _ANSWER_TOKENS))
         for sample, answer in zip(self.samples, answers, strict=True):
-            sample.answer, sample.logits = answer.tokens, run.logits(sample.prompt, answer.tokens)
+            sample.answer, sample.logits = answer.tokens, run.logits([(sample.prompt, answer.tokens)])[0]
         del run
         models.release()
         if result.was_trained_on_rounded_weights and not as_trained:

@@ -1,6 +1,6 @@
 """The log-probabilities of trained tokens: the plain reference, and the tree that must equal it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -36,10 +36,17 @@ def reference_log_probs(model: PreTrainedModel, sequence: TokenSequence) -> Tens
 
 
 @torch.no_grad()
-def answer_logits(model: PreTrainedModel, prompt: list[int], answer: list[int]) -> Tensor:
-    """(answer's tokens, vocabulary), through the stock model, in fp32 on the CPU."""
-    input_ids = torch.tensor([prompt + answer[:-1]], device=input_device(model))
-    return model(input_ids=input_ids, use_cache=False).logits[0, -len(answer) :].to("cpu", torch.float32, copy=True)
+def answer_logits(model: PreTrainedModel, answered: Sequence[tuple[list[int], list[int]]]) -> list[Tensor]:
+    """For each prompt and its answer, (answer's tokens, vocabulary), through the stock model, in fp32 on the CPU.
+
+    They are one batch, so keep them short. The padding follows them, where no token sees it.
+    """
+    rows = [prompt + answer[:-1] for prompt, answer in answered]
+    width = max(map(len, rows))
+    input_ids = torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device=input_device(model))
+    logits = model(input_ids=input_ids, use_cache=False).logits
+    own = (logits[number, len(prompt) - 1 : len(rows[number])] for number, (prompt, _) in enumerate(answered))
+    return [each.to("cpu", torch.float32, copy=True) for each in own]
 
 
 def tree_hidden_states(model: PreTrainedModel, pack: Pack) -> Tensor:

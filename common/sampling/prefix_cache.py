@@ -73,7 +73,7 @@ class PrefixCache:
         if token in held.children:
             node = self.split(held.children[token], 1)
             self._unused.pop(node, None)
-            self._free(slots)
+            self.free(slots)
         elif held.parent and held.users == users and not held.children and held not in self._states:
             held.tokens, held.slots = np.append(held.tokens, tokens), np.append(held.slots, slots)
             return held
@@ -159,8 +159,8 @@ class PrefixCache:
         del leaf.parent.children[int(leaf.tokens[0])]
         self._unused.pop(leaf, None)
         self._states.pop(leaf, None)
-        self._free(leaf.slots)
+        self.free(leaf.slots)
 
-    def _free(self, slots: Indices) -> None:
+    def free(self, slots: Indices) -> None:
         self._is_free[slots] = True
         self._free_count += len(slots)

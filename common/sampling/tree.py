@@ -2,6 +2,7 @@
 
 A prompt but for its last token goes into the tree, and is computed once, a part in each pass. Its answer then grows the
 tree by a token in each pass, beginning with that last one. Answers that are still alike are one leaf.
+A leaf's draft is computed in the same pass, and is kept for as long as the drawn tokens follow it.
 """
 
 from collections import defaultdict
@@ -9,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,12 +25,14 @@ from ..modeling.recurrence import recurrent_layers
 from ..patching import Patch, patched
 from ..planner.cache import cache_tokens
 from .cached_pass import Buffers, CachedPass, Span, keep_latents
+from .drafts import Drafts, last_tokens
 from .drawing import draw
 from .prefix_cache import Node, PrefixCache
 from .sampler import Answer, Sampler
 
 _PROMPT_TOKENS_A_PASS = {"cpu": 512, "cuda": 1024, "mps": 512}
 _MOST_ANSWERS = {"cpu": 64, "cuda": 256, "mps": 64}
+_MOST_DRAFTED = 256  # tokens of a pass, each of which has a row of logits
 _LEAST_STATES = 6
 # Templates rewrite the end of a prompt once it is history, so a recurrent state is also kept a little before it.
 _REWRITTEN_TOKENS = 16
@@ -49,6 +52,14 @@ class _Running:
 Leaf = list[_Running]  # answers with the same tokens
 
 
+class _Row(NamedTuple):
+    """A row of the pass's logits, the answers that draw from it, and the drafted tokens in the rows after it."""
+
+    number: int
+    leaf: Leaf
+    draft: list[int]
+
+
 class TreeSampler(Sampler):
     """For any model that takes a tree in training. Under a sharding that gathers weights, all ranks call it alike."""
 
@@ -64,7 +75,7 @@ class TreeSampler(Sampler):
         self._latent_layers = [module for module in engine.model.modules() if hasattr(module, "expand_kv")]
         self._is_recurrent = bool(recurrent_layers(engine.model))
         self._most_answers, self._most_states = _MOST_ANSWERS[self._device], 0
-        self.computed_tokens = 0
+        self.computed_tokens, self.drafts = 0, Drafts()
 
         token_bytes, state_bytes = self._try_on_the_model()
         if self._is_recurrent:  # half is for states: the leaves' own, those of the pass, and those that are kept
@@ -92,32 +103,71 @@ class TreeSampler(Sampler):
                 break
         leaves = self._grown_leaves()
         nodes = self._nodes_to_compute()
-        leaves.sort(key=lambda leaf: [int(node.tokens[0]) for node in leaf[0].node.path()[:-1]])
+        leaves.sort(key=lambda leaf: [int(node.tokens[0]) for node in leaf[0].node.path()])
         if not leaves and not nodes:
             return
 
-        leaf_spans, node_spans = list(map(_span_of_leaf, leaves)), list(map(self._span_of_node, nodes))
-        logits = self._logits(CachedPass(self._buffers, leaf_spans, node_spans), len(leaves))
+        rows, leaf_spans = self._with_drafts(leaves)
+        node_spans = list(map(self._span_of_node, nodes))
+        logits = self._logits(CachedPass(self._buffers, leaf_spans, node_spans), len(leaf_spans))
         for node, span in zip(nodes, node_spans, strict=True):
             node.is_computed = True
             self._keep_state(node, span.new_state)
-        if leaves:
-            self._draw(leaves, leaf_spans, logits)
+        while rows:
+            self._draw(rows, leaf_spans, logits)
+            rows = [following for row in rows if (following := self._follow_the_draft(row, leaf_spans))]
 
-    def _draw(self, leaves: list[Leaf], spans: list[Span], logits: Tensor) -> None:
-        rows, running = np.repeat(np.arange(len(leaves)), list(map(len, leaves))), list(chain(*leaves))
-        if len(running) > len(leaves):
-            logits = logits.index_select(0, upload(rows, logits.device))
+    def _with_drafts(self, leaves: list[Leaf]) -> tuple[list[_Row], list[Span]]:
+        """Each leaf's newest token, and then those of its draft. A recurrent state could not be taken back."""
+        rows, spans = list[_Row](), list[Span]()
+        for leaf in leaves:
+            answer, node = leaf[0].answer, leaf[0].node
+            wanted = min(answer.sampling.max_new_tokens - len(answer.tokens), self.context - node.stop) - 1
+            most = 0 if self._is_recurrent else min(wanted, _MOST_DRAFTED // len(leaves))
+            draft = self.drafts.after(last_tokens(answer.prompt, answer.tokens), most, answer.sampling.stop_ids)
+            slots = self._cache.take_slots(len(draft)) if draft else None
+            rows.append(_Row(len(spans), leaf, [] if slots is None else draft))
+            spans.append(Span(node.tokens[-1:], node.slots[-1:], node.path()[:-1], node.slots[:-1], leaf[0].state))
+            if slots is not None:
+                path, tokens = node.path(), np.array(draft)
+                spans += [
+                    Span(tokens[[place]], slots[[place]], path, slots[:place], None) for place in range(len(draft))
+                ]
+        return rows, spans
+
+    def _draw(self, rows: list[_Row], spans: list[Span], logits: Tensor) -> None:
+        numbers, running = [row.number for row in rows for _ in row.leaf], list(chain(*(row.leaf for row in rows)))
+        if numbers != list(range(len(logits))):
+            logits = logits.index_select(0, upload(np.array(numbers), logits.device))
         drawn = draw(logits, [each.answer for each in running])
         if self._engine.plan.layout.parallelism.is_in_step:  # rounding must not part the ranks
             drawn = self._engine.ranks.from_first(drawn)
-        for each, row, (token, log_prob) in zip(running, rows, drawn, strict=True):
-            each.state = spans[row].new_state
+        learned = set()
+        for each, number, (token, log_prob) in zip(running, numbers, drawn, strict=True):
+            if (number, token) not in learned:
+                learned.add((number, token))
+                self.drafts.learn(last_tokens(each.answer.prompt, each.answer.tokens), token)
+            each.state = spans[number].new_state
             each.answer.add(token, log_prob)
             if each.node.stop + 1 >= self.context:
                 each.answer.end("length")
             if each.answer.stop_reason:
                 self._leave(each)
+
+    def _follow_the_draft(self, row: _Row, spans: list[Span]) -> _Row | None:
+        """Moves the answers that drew the draft's first token on by it. If none did, the draft's slots are freed."""
+        if not row.draft:
+            return None
+        token, drafted = row.draft[0], spans[row.number + 1 :][: len(row.draft)]
+        leaf = [each for each in row.leaf if each.answer in self._running and each.answer.tokens[-1:] == [token]]
+        known = leaf[0].node.children.get(token) if leaf else None
+        if not leaf or (known and not known.is_computed):
+            self._cache.free(np.concatenate([span.slots for span in drafted]))
+            return None
+        grown = self._cache.extend(leaf[0].node, token, len(leaf), int(drafted[0].slots[0]))
+        for each in leaf:
+            each.node = grown
+        return _Row(row.number + 1, leaf, row.draft[1:])
 
     def _join(self, answer: Answer) -> bool:
         """False if it must wait for room."""
@@ -219,11 +269,6 @@ class TreeSampler(Sampler):
             raise TreeUnsupported(reason)
         self.computed_tokens = 0
         return self._buffers.bytes_a_token, sum(each.nbytes for each in spans[-1].new_state)
-
-
-def _span_of_leaf(leaf: Leaf) -> Span:
-    node = leaf[0].node
-    return Span(node.tokens[-1:], node.slots[-1:], node.path()[:-1], node.slots[:-1], leaf[0].state)
 
 
 def _plain_logits(tokens: Any, model: Any) -> Tensor:

@@ -147,7 +147,7 @@ def _refuse_what_rewards_cannot_train(settings: Settings) -> None:
     if not settings.sampler_url and (settings.offload or (sharding and sharding.is_in_step)):
         what = "--offload" if settings.offload else f"--sharding {settings.sharding}"
         raise UserError(
-            f"With {what}, no rank has the whole model to sample --tasks on. Use ddp, zero2 or layers, or --sampler-url."
+            f"With {what}, no rank has a whole model for --tasks. Use ddp, zero2 or layers, or --sampler-url."
         )
     if settings.sampler_url and (not settings.use_lora or settings.train_control_tokens):
         raise UserError("--sampler-url is given a plain LoRA adapter: no full weights, and no control tokens.")

@@ -108,8 +108,8 @@ class MlxBackend(Backend):
     def _open_sampler(self, context: int) -> Sampler:
         return MlxSampler(self.model, context, CACHE_SHARE * (self.plan.device_budget - self.plan.memory.weight_bytes))
 
-    def logits(self, prompt: list[int], answer: list[int]) -> torch.Tensor:
-        return torch.from_numpy(answer_logits(self.model, prompt, answer))
+    def logits(self, answered: Sequence[tuple[list[int], list[int]]]) -> list[torch.Tensor]:
+        return [torch.from_numpy(answer_logits(self.model, prompt, answer)) for prompt, answer in answered]
 
     def prepare_training(self, checkpoint: Path | None) -> BackendReport:
         plan = self._checked_plan()

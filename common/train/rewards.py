@@ -37,9 +37,9 @@ class Grpo(Objective):
         gap = float((tokens.log_probs - tokens.values("sampled_log_prob")).abs().mean())
         if gap > self._allowed_gap:
             raise TrainingError(
-                f"At step {batch.step} the sampler's log-probabilities are {gap:.3f} from the trainer's, on average, and "
-                f"{self._allowed_gap:g} is allowed: it no longer samples the model that is trained. No checkpoint took "
-                "that step. Check that a --sampler-url serves the same base, or lower --lr, or use --precision fp32."
+                f"At step {batch.step} the sampler's log-probabilities are {gap:.3f} from the trainer's, on average, "
+                f"and {self._allowed_gap:g} is allowed: it does not sample the model that is trained. No checkpoint "
+                "took that step. Check that a --sampler-url serves the same base, lower --lr, or use --precision fp32."
             )
         return {"logprob_gap": gap}
 

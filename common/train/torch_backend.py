@@ -289,9 +289,9 @@ class TorchBackend(Backend):
                 warn(f"Answers cannot share a cache on this model, since {reason}. Each prompt is computed anew.")
         return StockSampler(engine.infer, context, ranks.from_first if self._sharding.is_in_step else list)
 
-    def logits(self, prompt: list[int], answer: list[int]) -> Tensor:
-        """For each token of the answer, given those before it; in fp32 on the CPU."""
-        return self.engine.infer(lambda model: answer_logits(model, prompt, answer))
+    def logits(self, answered: Sequence[tuple[list[int], list[int]]]) -> list[Tensor]:
+        """For each prompt and its answer, those of the answer's tokens; in fp32 on the CPU."""
+        return self.engine.infer(lambda model: answer_logits(model, answered))
 
     # Saving
 

@@ -72,4 +72,4 @@ def test_a_sessions_exchanges_stay_on_one_side(train, tmp_path):
         {kept.conversation(item)["messages"][0]["content"] for item in kept.own_splits[split]}
         for split in ("train", "validation")
     )
-    assert record_of(tmp_path / "run")["data"]["validation"] == 12 and len(held) == 4 and not held & trained
+    assert record_of(tmp_path / "run")["data"]["validation"] == len(held) == 4 and not held & trained

@@ -81,7 +81,9 @@ def test_a_merged_qlora_run_is_the_model_that_was_trained(cli, rows_file, tmp_pa
     assert not cli("export", "run", "--format", "merged", "--output-dir", "exact").succeeded().err
     outcome = cli("export", "run", "--format", "merged", "--on-original", "--json")
     assert outcome.figures["figures"]["drift_from_training"] > 1e-3 and "4bit base" in outcome.err
-    trained = LoadedModels(Result("run"), LoadOptions())["tuned"].logits(IDS[0, :1].tolist(), [*IDS[0, 1:].tolist(), 0])
+    trained = LoadedModels(Result("run"), LoadOptions())["tuned"].logits(
+        [(IDS[0, :1].tolist(), [*IDS[0, 1:].tolist(), 0])]
+    )[0]
     load = transformers.AutoModelForCausalLM.from_pretrained
     assert (
         (logits(as_served(load("exact"))) - trained).abs().max()
@@ -213,7 +215,7 @@ def test_a_merged_run_of_mlx_has_the_base_as_mlx_rounded_it(cli, key, rows_file)
     cli("export", "run", "--format", "merged", "--output-dir", "exact").succeeded()
     cli("export", "run", "--format", "merged", "--on-original").succeeded()
     model = LoadedModels(Result("run"), LoadOptions("mlx"))["tuned"]
-    trained = model.logits(IDS[0, :1].tolist(), [*IDS[0, 1:].tolist(), 0])
+    trained = model.logits([(IDS[0, :1].tolist(), [*IDS[0, 1:].tolist(), 0])])[0]
     exact, original = (
         logits(as_served(transformers.AutoModelForCausalLM.from_pretrained(name))) for name in ("exact", "run-merged")
     )

@@ -11,6 +11,7 @@ from benchmarks.sampling_checks import busy_answers, log_prob_errors, with_a_lea
 from benchmarks.stepping import RECIPE, open_backend
 from common.modeling.twins import twin_folder
 from common.sampling import cached_pass, tree
+from common.sampling.drafts import Drafts
 from common.sampling.drawing import draw
 from common.sampling.prefix_cache import PrefixCache
 from common.sampling.sampler import Answer, Sampling
@@ -102,6 +103,30 @@ def test_a_prompt_is_computed_once_for_its_answers_and_for_the_next_turn(key):
     assert (later.cached_tokens, sampler.computed_tokens) == (104, 116 + 4)
     (rewritten,) = sampler.sample([prompt[:-3] + [501] * 5], Sampling([], 1))  # as when a template drops <think>
     assert rewritten.cached_tokens == (97 if key == "qwen3-4b" else 83)
+
+
+def test_drafts_save_passes_and_change_no_answer(backend, monkeypatch):
+    sampler, passes = backend.sampler, []
+    monkeypatch.setattr(sampler, "drafts", Drafts())
+    monkeypatch.setattr(tree, "CachedPass", lambda *parts: passes.append(1) or cached_pass.CachedPass(*parts))
+
+    def answers(seeds):
+        sampler.resize(300)
+        passes.clear()
+        found = [Answer([5, 6, 7], Sampling([], 30, temperature=0.02, seed=seed)) for seed in seeds]
+        sampler.complete(found)
+        assert len(sampler._cache.take_slots(300)) == 300, "a draft kept a slot"
+        return found
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tree, "_MOST_DRAFTED", 0)
+        plain = answers(range(6))
+        for _ in range(20):
+            answers([0])
+    assert answers([0])[0].tokens == plain[0].tokens and len(passes) < 15
+    drafted = answers(range(6))
+    assert [each.tokens for each in drafted] == [each.tokens for each in plain]
+    assert len({tuple(each.tokens) for each in plain}) > 1 and max(log_prob_errors(backend, drafted)) < 1e-3
 
 
 def test_a_cancelled_answer_frees_its_place_and_a_full_cache_ends_an_answer(backend):

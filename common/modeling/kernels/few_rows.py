@@ -1,8 +1,9 @@
 """Linear layers for a sampler's passes on a CPU, which have few tokens and so take the time of reading the weights.
 
-As `linear` orders them, MKL first copies the whole matrix, and for one row it leaves all threads but one idle.
+As `linear` orders them, the whole matrix is first copied. With the two operands exchanged, only the tokens are.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from ...patching import Patch
 
 MOST_ROWS = 128
+_MOST_ROWS_FOR_ONEDNN = 32  # it compiles a kernel for each number
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
 def swaps(model: nn.Module) -> list[Patch]:
@@ -20,10 +23,12 @@ def swaps(model: nn.Module) -> list[Patch]:
     found: list[Patch] = []
     adapters = [module for module in model.modules() if isinstance(module, LoraLayer)]
     inside_adapters = {inner for adapter in adapters for inner in adapter.modules() if inner is not adapter}
-    for layer in model.modules():
+    for path, layer in model.named_modules():
         base = layer.base_layer if isinstance(layer, LoraLayer) else layer
         if type(base) is nn.Linear and base.weight.dtype == torch.float32 and layer not in inside_adapters:
-            found.append((layer, "forward", partial(_linear, base.weight, base.bias, _adapter_of(layer))))
+            forward = partial(_linear, base.weight, base.bias, _adapter_of(layer))
+            is_only_gated = path.endswith((".gate_proj", ".up_proj"))  # which any order in memory suits
+            found.append((layer, "forward", forward if is_only_gated else partial(_contiguous, forward)))
     return found
 
 
@@ -36,9 +41,10 @@ def _adapter_of(layer: Any) -> tuple[Tensor, Tensor, float] | None:
 def _linear(
     weight: Tensor, bias: Tensor | None, adapter: tuple[Tensor, Tensor, float] | None, inputs: Tensor
 ) -> Tensor:
-    columns, threads = inputs.reshape(-1, inputs.shape[-1]).T, torch.get_num_threads()
-    if columns.shape[1] == 1 and len(weight) % threads == 0:
-        outputs = torch.bmm(weight.view(threads, -1, len(columns)), columns.expand(threads, -1, -1)).view(-1, 1)
+    rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
+    columns = rows.T
+    if len(rows) <= _MOST_ROWS_FOR_ONEDNN and _HAS_ONEDNN:
+        outputs = torch.ops.mkldnn._linear_pointwise(weight, rows, None, "none", [], "")
     else:
         outputs = torch.mm(weight, columns)
     if adapter:
@@ -46,4 +52,8 @@ def _linear(
         outputs.addmm_(up, torch.mm(down, columns), alpha=scale)
     if bias is not None:
         outputs += bias[:, None]
-    return outputs.T.contiguous().view(*inputs.shape[:-1], -1)
+    return outputs.T.view(*inputs.shape[:-1], -1)
+
+
+def _contiguous(forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    return forward(inputs).contiguous()
