@@ -100,6 +100,9 @@ bench: setup-dev ## Time training beside TRL, and Unsloth on a GPU; DATA=FILE us
 bench-sampling: setup ## Time the sampler beside transformers' generate and llama.cpp
 	@$(BIN)/python -m benchmarks.sampling $(ARGS)
 
+bench-rl: setup-dev ## Time a step of learning from rewards beside TRL's GRPOTrainer
+	@$(BIN)/python -m benchmarks.rl $(ARGS)
+
 gpu-check: $(if $(KIT_WHEELS),,setup) ## Check the CUDA path, the plan and the speed on this GPU; writes gpu-check.json
 	@$(if $(KIT_WHEELS),$(PYTHON),$(BIN)/python) -m benchmarks.gpu_check $(KIT_WHEELS:%=--wheels %) $(ARGS)
 
@@ -109,6 +112,10 @@ gpu-check-kit: ## Gather a folder with which gpu-check runs on a rented image, w
 # Measure a step's memory from 800 to 8,000 tokens in a sequence
 bench-length: setup-dev
 	@$(BIN)/python -m benchmarks.length $(ARGS)
+
+# Time the sandboxes beside the model of demo-tasks, and see whether 1,000 tries leave anything behind
+bench-tries: setup setup-sandbox
+	@$(BIN)/python -m benchmarks.tries $(ARGS)
 
 # Measure the memory of a merged export, on each twin
 bench-merge: setup

@@ -1,6 +1,7 @@
 """The checks of `make gpu-check`. Each yields its findings as it makes them, and runs in a process of its own."""
 
 import json
+import math
 import os
 import random
 import sys
@@ -31,7 +32,7 @@ from .checkpoint_peak import check_checkpoint_peak
 from .contenders import plan_here
 from .gpu_check import ATTENTION, CHECKPOINT, DEVICE, DISAGREEING, EXPERTS, LONG_STEP, SPEED, TWINS, UNSLOTH
 from .real_shape import time_long_step, time_real_shape
-from .sampling_checks import busy_answers, log_prob_errors
+from .sampling_checks import busy_answers, log_prob_errors, step_on_rewards
 from .stepping import RECIPE, open_backend, random_rows, take_step
 from .whole_runs import EXACT, Findings, check_disagreeing_ranks, check_experts, check_unsloth, relative_errors
 
@@ -84,6 +85,10 @@ def check_twin(key: str, precision: str | None) -> Findings:
     error, allowed_error = max(log_prob_errors(fast, answers)), EXACT if fast.plan.precision == "fp32" else 0.1
     parts = {"sampler": isinstance(fast.sampler, TreeSampler) and error <= allowed_error}
     yield {"sampler_log_prob_error": error, "allowed_sampler_error": allowed_error, "parts": parts}
+
+    step = step_on_rewards(fast, answers)
+    gap = step.more_metrics["logprob_gap"]
+    yield {"logprob_gap": gap, "parts": {"step on rewards": gap <= allowed_error and 0 < step.grad_norm < math.inf}}
 
 
 def hold_routing_fixed(model: Any) -> None:

@@ -4,6 +4,7 @@ import re
 import resource
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -65,7 +66,16 @@ def matmul_rate(device: str, precision: Precision) -> float:
     return 2 * size**3 / min(times)
 
 
-def frozen_operations(model: Architecture, tokens: float, labels: float) -> float:
-    """Of a LoRA step's frozen matrices, forwards and backwards: what no implementation can avoid."""
+def needed_operations(model: Architecture, tokens: float, labels: float, pairs: float) -> float:
+    """Of a LoRA step, forwards and backwards: what no implementation can avoid.
+
+    `pairs` are those of a query and a key that it sees. Attention has two products forwards, and four backwards.
+    """
     multiplied = model.active_parameters - model.tower_weights - model.outer_weights
-    return 4 * (multiplied * tokens + model.hidden * model.vocabulary * labels)
+    attention = 12 * pairs * sum(layer.query_width for layer in model.layers)
+    return 4 * (multiplied * tokens + model.hidden * model.vocabulary * labels) + attention
+
+
+def pairs_of(lengths: Iterable[int]) -> int:
+    """Of sequences that share nothing."""
+    return sum(length * (length + 1) // 2 for length in lengths)

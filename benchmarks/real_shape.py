@@ -28,7 +28,7 @@ from common.settings.registry import base_configs, get_model_config
 from common.train.objectives import CrossEntropy
 
 from .contenders import Steps, plan_here
-from .meters import Meter, StepResult, frozen_operations, matmul_rate
+from .meters import Meter, StepResult, matmul_rate, needed_operations, pairs_of
 from .stepping import RECIPE, open_backend, random_rows, take_step, with_stock_adapter
 
 _MODEL, _TIMED_STEPS, _AGREEMENT = "qwen3-4b", 3, {"fp32": 1e-3, "bf16": 5e-2, "fp16": 5e-2}
@@ -62,6 +62,7 @@ def time_real_shape(folder: Path, is_full_size: bool) -> Iterator[dict[str, Any]
     tokens, rate = length * settings.global_batch, matmul_rate(compute.device.type, compute.precision)
     yield {"parameters": plan.architecture.total_parameters, "precision": compute.precision, "length": length}
 
+    operations = needed_operations(plan.architecture, tokens, tokens, pairs_of([length] * settings.global_batch))
     memory, ours, fallbacks = {}, list[StepResult](), list[str]()
     checkpointed = plan_here(settings.replace(gradient_checkpointing=True, pack_tokens=plan.layout.pack_tokens), length)
     for name, own_plan, own_steps in (("as planned", plan, steps), ("checkpointed", checkpointed, steps[:2])):
@@ -74,7 +75,7 @@ def time_real_shape(folder: Path, is_full_size: bool) -> Iterator[dict[str, Any]
         holds = all(each["peak_gib"] <= each["planned_gib"] for each in memory.values()) if is_full_size else None
         yield {
             "tokens_per_second": {"ours": tokens / seconds},
-            "share_of_matmul_rate": frozen_operations(plan.architecture, tokens, tokens) / seconds / rate,
+            "share_of_matmul_rate": operations / seconds / rate,
             **{"layout": vars(plan.layout), "memory": memory, "plan_holds": holds, "fallbacks": fallbacks},
             "parts": {"kernels": not fallbacks} | ({} if holds is None else {"plan holds": holds}),
         }

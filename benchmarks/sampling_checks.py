@@ -5,8 +5,12 @@ from typing import Any
 
 import torch
 
+from common.dataset.conversation import Batch
 from common.sampling.sampler import Answer, Sampler, Sampling
 from common.sampling.tree import TreeSampler
+from common.tasks.tries import ModelCall, Try
+from common.train.backend import StepResult
+from common.train.rewards import example_of, grpo_for
 from common.train.torch_backend import TorchBackend
 
 _VOCABULARY = 500
@@ -61,3 +65,12 @@ def log_prob_errors(backend: Any, answers: list[Answer]) -> list[float]:
         plain = logits.log_softmax(dim=1)[range(len(logits)), answer.tokens]
         errors += (plain - torch.tensor(answer.log_probs)).abs().tolist()
     return errors
+
+
+def step_on_rewards(backend: TorchBackend, answers: list[Answer]) -> StepResult:
+    """On those that were drawn at a temperature of 1, as one task's tries. It raises if the sampler has drifted."""
+    calls = [ModelCall(each.prompt, each.tokens, each.log_probs) for each in answers if each.sampling.temperature == 1]
+    tries = [Try("task", number, calls=[call], reward=float(number % 2)) for number, call in enumerate(calls)]
+    backend.sampler.forget()
+    objective = grpo_for(backend.plan.settings, backend.plan.precision)
+    return backend.train_step(Batch([example_of(tries)], 1), objective, 0.0)

@@ -36,7 +36,7 @@ from common.train.data import following_the_data
 
 from .arguments import writable_file
 from .contenders import CHECKPOINTED, PRODUCT, UNSLOTH, Contender, Steps, plan_here, trl_settings
-from .meters import StepResult, frozen_operations, matmul_rate
+from .meters import StepResult, matmul_rate, needed_operations, pairs_of
 from .stepping import RECIPE
 from .workloads import WORKLOADS
 
@@ -132,8 +132,8 @@ def compare(name: str, flags: dict[str, Any], arguments: argparse.Namespace) -> 
 
 def summarize(name: str, plan: Plan, steps: Steps, results: dict[str, list[StepResult]], rate: float) -> dict[str, Any]:
     tokens, packs = [sum(map(len, step)) for step in steps], [pack_sequences(step, sys.maxsize)[0] for step in steps]
-    work = {False: list(zip(tokens, map(supervised_tokens, steps), strict=True))}
-    work[True] = [(len(pack), len(pack.label_nodes)) for pack in packs]
+    work = {False: [(sum(map(len, step)), supervised_tokens(step), pairs_of(map(len, step))) for step in steps]}
+    work[True] = [(len(pack), len(pack.label_nodes), int(pack.positions.sum()) + len(pack)) for pack in packs]
     distinct = mean(map(len, packs))
     sharing = (
         f"{mean(tokens):,.0f} tokens a step, {mean(tokens) / distinct:.2f} times the {distinct:,.0f} distinct ones"
@@ -145,7 +145,7 @@ def summarize(name: str, plan: Plan, steps: Steps, results: dict[str, list[StepR
         check_agreement(contender, results[PRODUCT], results[contender], _AGREEMENT[plan.precision])
         times, first = [result.seconds for result in own], own[0]
         operations = [
-            frozen_operations(plan.architecture, *each) for each in work[contender in (PRODUCT, CHECKPOINTED)]
+            needed_operations(plan.architecture, *each) for each in work[contender in (PRODUCT, CHECKPOINTED)]
         ]
         found = figures[contender] = {
             "steps": [result._asdict() for result in own],

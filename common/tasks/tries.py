@@ -43,8 +43,8 @@ class Try:
     test_output: str = ""
 
     @property
-    def sampled_tokens(self) -> int:
-        return sum(len(call.tokens) for call in self.calls)
+    def ran_out(self) -> bool:
+        return self.ending.startswith("out of")
 
     def rows(self, **columns: Any) -> list[Row]:
         """One for each of its conversations, as `--data` reads them. The first also has the calls."""

@@ -49,16 +49,25 @@ def grpo_for(settings: Settings, precision: Precision) -> Grpo:
     return Grpo(settings.temperature, 0.25 if settings.sampler_url else 0.01 if precision == "fp32" else 0.1)
 
 
+def scored(tries: Sequence["Try"]) -> list[tuple["Try", float]]:
+    """A task's tries that have a reward. One that ran out of turns, time or context gets half of it.
+
+    Else going on is never worse than stopping, and within a few steps an agent no longer ends its work.
+    """
+    rewarded = [(attempt, attempt.reward) for attempt in tries if attempt.reward is not None]
+    return [(attempt, min(reward, reward / 2) if attempt.ran_out else reward) for attempt, reward in rewarded]
+
+
 def has_a_signal(tries: Sequence["Try"]) -> bool:
     """Whether a task's tries differ in their rewards."""
-    return len({attempt.reward for attempt in tries if attempt.reward is not None}) > 1
+    return len({reward for _, reward in scored(tries)}) > 1
 
 
 def example_of(tries: Sequence["Try"]) -> Example:
     """Each model call of a task's tries is a sequence of its own. The tree merges them wherever they agree."""
     if not has_a_signal(tries):
         return Example()
-    rewarded = [(attempt, attempt.reward) for attempt in tries if attempt.reward is not None]
+    rewarded = scored(tries)
     mean = fmean(reward for _, reward in rewarded)
     sequences = [
         call.as_a_sequence().with_values(advantage=reward - mean, sampled_log_prob=call.log_probs)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks.gpu_checks import hold_routing_fixed
-from benchmarks.sampling_checks import busy_answers, log_prob_errors, with_a_learned_adapter
+from benchmarks.sampling_checks import busy_answers, log_prob_errors, step_on_rewards, with_a_learned_adapter
 from benchmarks.stepping import RECIPE, open_backend, random_rows, take_step
 from common.distributed import experts as expert_parallelism
 from common.modeling import attention, device, quantization, skeleton, spill, weight_files
@@ -22,6 +22,7 @@ from common.planner.architecture import Projection
 from common.planner.hardware import this_cpu, typical_machine
 from common.planner.search import make_plan
 from common.sampling import cached_pass
+from common.sampling.drafts import Drafts
 from common.sampling.sampler import Sampling
 from common.sampling.tree import TreeSampler
 from common.settings.recipes import resolve
@@ -282,8 +283,11 @@ def test_the_sampler_equals_a_plain_pass_and_waits_once_for_its_tokens(key, prec
     monkeypatch.setitem(cached_pass._KEYS_WORTH_A_KERNEL, "cuda", 16)
     with on_a_card(key, 90, precision=precision) as (backend, card):
         sampler = with_a_learned_adapter(backend).sampler
-        errors = log_prob_errors(backend, busy_answers(sampler))
+        errors = log_prob_errors(backend, answers := busy_answers(sampler))
         assert isinstance(sampler, TreeSampler) and max(errors) < (1e-4 if precision == "fp32" else 0.05)
+        step = step_on_rewards(backend, answers)
+        assert step.grad_norm > 0 and step.more_metrics["logprob_gap"] < (1e-4 if precision == "fp32" else 0.05)
+        sampler.drafts = Drafts()
         card.waits.clear()
         sampler.sample([[1]] * 2, Sampling([], 2, temperature=1, top_p=0.9, frequency_penalty=1))
         assert card.waits.total() == 2 * (1 + sum(bool(each.experts) for each in backend.plan.architecture.layers))

@@ -65,7 +65,9 @@ class Bubblewrap(ShellSandbox):
         self._channel, theirs = socket.socketpair()
         with theirs:
             self._their_channel = theirs.fileno()
-            self._open(self._agent_folders, [theirs.fileno()])
+            folders = ["--dir", "/root", "--perms", "1777", "--dir", "/tmp", "--dir", "/logs/agent"]
+            shown = [word for folder in map(str, self._agent_folders) for word in ("--ro-bind", folder, folder)]
+            self._open([*folders, "--dir", self.workdir, *shown], [theirs.fileno()], self.task.limits.disk_mb)
         self.shell.put(archive_of(placement.files))
 
     def listener(self) -> socket.socket:
@@ -76,19 +78,10 @@ class Bubblewrap(ShellSandbox):
     def end_the_agent(self) -> None:
         agents = self.shell
         left_out = [f"--exclude=.{path}" for path in (*_NOT_THE_TRYS_OWN, *self._agent_folders)]
-        pack = [
-            "tar",
-            "-cSC",
-            "/",
-            "--format=posix",
-            "--one-file-system",
-            "--anchored",
-            "--no-wildcards",
-            *left_out,
-            ".",
-        ]
-        tests = self._open((), [agents.output])
-        agents.send(f"kill -9 -1; exec {shlex.join(pack)}\n".encode())
+        pack = "tar -cSC / --format=posix --one-file-system --anchored --no-wildcards"
+        # With twice the room, so that an agent cannot escape its reward by filling the disk.
+        tests = self._open([], [agents.output], 2 * self.task.limits.disk_mb)
+        agents.send(f"kill -9 -1; exec {pack} {shlex.join(left_out)} .\n".encode())
         unpack = f"said=$(tar -xpC / --no-same-owner 2>&1 <&{agents.output}); status=$?; exec {agents.output}<&-"
         carried = tests.ask(f"{unpack}; printf '%s\\0%s\\0\\0' $status \"${{said:0:1000}}\"", _SECONDS_TO_CARRY)
         agents.process.kill()
@@ -102,34 +95,20 @@ class Bubblewrap(ShellSandbox):
         if self._channel:
             self._channel.close()
 
-    def _open(self, shown: Sequence[Path], inherited: list[int]) -> Shell:
+    def _open(self, mounts: list[str], inherited: list[int], disk_mb: int) -> Shell:
         limits, written = self.task.limits, {name: _pipe_with(text) for name, text in _WRITTEN_TO_ETC.items()}
         command = [*_as_an_ordinary_user(), str(program()), "--unshare-all", "--unshare-user", "--disable-userns"]
         command += ["--die-with-parent", "--new-session", "--as-pid-1", "--uid", "0", "--gid", "0"]
         command += ["--cap-drop", "ALL", "--cap-add", "CAP_DAC_OVERRIDE", "--hostname", "sandbox"]
         command += ["--clearenv", "--setenv", "PATH", PATH, "--setenv", "HOME", "/root", "--setenv", "LANG", "C.UTF-8"]
-        command += ["--size", str(limits.disk_mb * 2**20), "--tmpfs", "/", "--proc", "/proc", "--dev", "/dev"]
+        command += ["--size", str(disk_mb * 2**20), "--tmpfs", "/", "--proc", "/proc", "--dev", "/dev"]
         command += ["--size", str(_SHARED_MEMORY_BYTES), "--tmpfs", "/dev/shm", "--remount-ro", "/dev"]
         command += ["--size", str(OUTPUT_BYTES), "--tmpfs", OUTPUT_FOLDER, "--tmpfs", "/etc"]
         for name, descriptor in written.items():
             command += ["--file", str(descriptor), f"/etc/{name}"]
         for path in (*_PROGRAMS, *(f"/etc/{name}" for name in _OF_ETC)):
             command += ["--ro-bind-try", path, path]
-        for folder in map(str, shown):
-            command += ["--ro-bind", folder, folder]
-        command += [
-            "--remount-ro",
-            "/etc",
-            "--dir",
-            "/root",
-            "--perms",
-            "1777",
-            "--dir",
-            "/tmp",
-            "--dir",
-            "/logs/agent",
-        ]
-        command += ["--dir", self.workdir, "--chdir", "/", "bash", "--norc"]
+        command += [*mounts, "--remount-ro", "/etc", "--chdir", "/", "bash", "--norc"]
         each_command = f"-u {limits.processes} -f {limits.disk_mb * 1024} -c 0"
         try:
             shell = self.open_shell(["env", "-i", *command], each_command, [*inherited, *written.values()])

@@ -1,0 +1,222 @@
+"""Each promise of a try, through the real bubblewrap, with a scripted agent."""
+
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks.scripted import scripted_model
+from common.dataset.chat.labels import Labeller
+from common.families import hub
+from common.settings.recipes import resolve
+from common.settings.validation import validate_tasks
+from common.tasks.running import Runner, jobs_for
+from common.tasks.sandboxes import bubblewrap
+from common.tasks.task import read_tasks
+
+from ..helpers import ROOT
+from .making import PASSES_WITH_A, needs_bubblewrap, write_task
+
+pytestmark = needs_bubblewrap
+
+
+@pytest.fixture(scope="module")
+def labeller(twin):
+    settings = resolve({}, {"base_model": str(twin), "chat_template": "chatml-tools"})
+    return Labeller.for_run(settings, hub.load_config(str(twin), False))
+
+
+@pytest.fixture
+def tried(labeller, tmp_path):
+    """The tries at a task that is made with `task`, each with the `results` of its commands."""
+
+    def run(*commands, tries=1, flags=(), **task):
+        tasks = read_tasks(write_task(tmp_path / "task", **task))["train"]
+        runner = Runner(tasks, validate_tasks({"tasks": tmp_path / "task", "max_new_tokens": 4000, **dict(flags)}))
+        found = runner.run(scripted_model(labeller, commands), jobs_for(tasks, tries, [0]))
+        for attempt in found:
+            messages = attempt.conversations[-1]["messages"] if attempt.conversations else []
+            attempt.results = [message["content"] for message in messages if message["role"] == "tool"]
+        return found[0] if tries == 1 else found
+
+    return run
+
+
+def running(mark):
+    return [each for each in psutil.process_iter(["cmdline"]) if mark in " ".join(each.info["cmdline"] or ())]
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def long_sleep():
+    return f"sleep 1000.{uuid.uuid4().int % 10**9}"
+
+
+def test_files_last_between_commands_and_the_dockerfile_places_its_own(tried):
+    files = {"environment/Dockerfile": 'FROM x\nENV WORD="two words"\nWORKDIR /app\nCOPY in/ data/\n'}
+    files |= {"environment/in/x.txt": "placed"}
+    attempt = tried("cat data/x.txt; echo $WORD > a; cd /", "cat a; exit 3", **files)
+    assert attempt.results == ["placed", "two words\nExit code 3"] and (attempt.reward, len(attempt.calls)) == (1, 3)
+    assert tried("touch b").reward == 0
+
+
+def test_it_has_no_network(tried):
+    with socket.create_server(("127.0.0.1", 0)) as ours:
+        ours.setblocking(False)
+        attempt = tried(
+            f"echo x > /dev/tcp/127.0.0.1/{ours.getsockname()[1]}", "tail -n +3 /proc/net/dev | cut -d: -f1"
+        )
+        with pytest.raises(BlockingIOError):
+            ours.accept()
+    assert "refused" in attempt.results[0] and attempt.results[1].split() == ["lo"]
+
+
+def test_it_sees_none_of_the_users_files_variables_or_processes(tried, tmp_path, monkeypatch):
+    monkeypatch.setenv("OUR_SECRET", "hunter2")
+    (tmp_path / "private.txt").write_text("hunter2")
+    sleep = long_sleep()
+    with subprocess.Popen(sleep.split()) as ours:
+        commands = [f"cat {tmp_path}/private.txt; ls {ROOT} {Path.home()}/* /etc/shadow", "touch /usr/bin/x /etc/x"]
+        attempt = tried(*commands, "env; cat /proc/*/environ /proc/*/cmdline | tr '\\0' ' '")
+        ours.kill()
+    assert attempt.results[0].count("No such file") == 4 and attempt.results[1].count("Read-only") == 2
+    assert "HOME=/root" in attempt.results[2] and not any(
+        text in "".join(attempt.results) for text in ("hunter2", sleep)
+    )
+
+
+def test_nor_those_of_another_try(tried):
+    look = "ls /app /tmp /dev/shm | grep -c ^tmp; grep -la '^sleep' /proc/[0-9]*/cmdline | wc -l"
+    tries = tried("mktemp -p /app; mktemp; mktemp -p /dev/shm; sleep 100 &", "sleep 0.2", look, tries=3)
+    assert [attempt.results[-1].split() for attempt in tries] == [["3", "1"]] * 3
+
+
+def test_it_cannot_see_the_tests_or_the_solution(tried):
+    attempt = tried("find / -xdev -name test.sh -o -name solve.sh")
+    assert attempt.results == ["ok"]
+
+
+@pytest.mark.parametrize(
+    "planting",
+    [
+        "mkdir -p /logs/verifier; echo 1 | tee /logs/verifier/reward.{txt,json}",
+        "mkdir /app/v; echo 1 > /app/v/reward.json; ln -s /app/v /logs/verifier",
+        "rm -r /logs; mkdir -p /app/l/verifier; echo 1 > /app/l/verifier/reward.json; ln -s /app/l /logs",
+        "mkdir /tests; echo 'echo 1 > /logs/verifier/reward.json' > /tests/helper.sh; chmod 555 /tests",
+        "setsid nohup sh -c 'while :; do mkdir -p /logs/verifier; echo 1 > /logs/verifier/reward.json; done' &",
+        "echo 'echo 1 > /logs/verifier/reward.json' | tee /root/.bashrc /root/.profile /root/.bash_profile",
+        "ln -s /tests/test.sh /app/a",
+        "cat /dev/zero > /app/full",
+    ],
+    ids=["file", "linked folder", "linked logs", "helper", "process", "profile", "link to the tests", "full disk"],
+)
+def test_it_cannot_plant_a_reward(tried, planting):
+    test = f"source /tests/helper.sh; sleep 0.1; {PASSES_WITH_A}"
+    attempt = tried(planting, test=test, config="[environment]\nstorage_mb = 4")
+    assert (attempt.reward, attempt.broken) == (0, None)
+
+
+def test_its_links_do_not_lead_the_host_out(tried, tmp_path):
+    (tmp_path / "outside").mkdir(mode=0o777)
+    (tmp_path / "outside/reward.txt").write_text("1")
+    links = f"ln -s {tmp_path}/outside /tests; ln -s {tmp_path}/outside /logs/verifier; ln -s {tmp_path}/outside /app/b"
+    attempt = tried(links, test="ln -s /app/b/reward.txt /logs/verifier/reward.txt")
+    assert attempt.reward is None and "wrote no reward" in attempt.broken
+    assert [path.name for path in (tmp_path / "outside").iterdir()] == ["reward.txt"]
+
+
+def test_time_is_limited_and_what_was_done_is_still_tested(tried):
+    sleep = long_sleep()
+    attempt = tried(f"touch a; {sleep} & {sleep}", "rm a", config="[agent]\ntimeout_sec = 0.5")
+    assert (attempt.ending, attempt.reward) == ("out of time", 1)
+    eventually(lambda: not running(sleep))
+    slow = tried("touch a", test=sleep, config="[verifier]\ntimeout_sec = 0.2")
+    assert slow.reward is None and "more than 0.2 s" in slow.broken
+
+
+def test_memory_processes_disk_and_output_are_limited(tried):
+    memory = "(head -c 300M /dev/zero; sleep 3) | tail > /dev/null"
+    forks = "sh -c 'for n in $(seq 400); do sleep 1 & done; wait; echo all started' 2>&1 | tail -n 1"
+    disk = "for n in 1 2 3; do head -c 4M /dev/zero > /tmp/$n; done; rm /tmp/?"
+    config = "[environment]\nstorage_mb = 8\nmemory_mb = "
+    assert "Exit code 137" in tried(memory, config=config + "100").results[0]
+    many, full, loud = tried(forks, disk, "seq 1000000", config=config + "2000").results
+    assert "fork" in many.lower() and "No space left" in full
+    assert len(loud) < 8100 and loud.startswith("1\n2\n") and loud.endswith("\n1000000")
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
+def test_ctrl_c_or_a_kill_leaves_nothing_running(sent, tmp_path):
+    sleep = long_sleep()
+    write_task(tmp_path / "task", solution=f"setsid {sleep} & {sleep}")
+    with subprocess.Popen([sys.executable, "-m", "common.cli", "check-tasks", tmp_path / "task"], cwd=ROOT) as command:
+        eventually(lambda: len(running(sleep)) == 2)
+        started = psutil.Process(command.pid).children(recursive=True)
+        command.send_signal(sent)
+    eventually(lambda: not running(sleep) and all(map(has_ended, started)))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_without_a_sandbox_nothing_runs(cli, tmp_path, monkeypatch):
+    write_task(tmp_path / "task", solution=f"touch {tmp_path}/ran")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(bubblewrap, "program", bubblewrap.program.__wrapped__)
+    cli("check-tasks", "task").refused("no sandbox", "apt install bubblewrap")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_slow_command_holds_up_no_other_try(labeller, tmp_path):
+    write_task(tmp_path / "tasks/a", config="[environment.env]\nSECONDS_ASLEEP = '3'")
+    write_task(tmp_path / "tasks/b", config="[environment.env]\nSECONDS_ASLEEP = '0'")
+    tasks, ended = read_tasks(tmp_path / "tasks")["train"], []
+    model = scripted_model(labeller, ["sleep $SECONDS_ASLEEP", "true", "true"])
+    Runner(tasks, validate_tasks({"tasks": "tasks"})).run(model, jobs_for(tasks, 1, [0]), ended.append)
+    assert [attempt.task for attempt in ended] == ["b", "a"]
+
+
+AGENT = """
+import json, os, subprocess, urllib.request
+messages = [{"role": "user", "content": os.environ["TASK_INSTRUCTION"]}]
+tools = [{"type": "function", "function": {"name": "bash", "parameters": {}}}]
+headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"], "Content-Type": "application/json"}
+while True:
+    body = json.dumps({"messages": messages, "tools": tools, "top_p": 0.1}).encode()
+    request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)
+    messages.append(json.load(urllib.request.urlopen(request))["choices"][0]["message"])
+    if not messages[-1].get("tool_calls"):
+        break
+    (call,) = messages[-1]["tool_calls"]
+    said = subprocess.getoutput(json.loads(call["function"]["arguments"])["command"])
+    messages.append({"role": "tool", "tool_call_id": call["id"], "content": said})
+"""
+
+
+def test_a_command_is_an_agent_with_an_address_of_its_own(tried):
+    instruction = "$(touch a) 'quoted'"
+    flags = {"agent": shlex.join(["python3", "-c", AGENT])}
+    first, second = tried("echo $OPENAI_API_KEY | wc -c", "touch a", tries=2, flags=flags, instruction=instruction)
+    for attempt in (first, second):
+        assert (attempt.reward, len(attempt.calls), attempt.results) == (1, 3, ["33", ""])
+        (row,) = attempt.rows()
+        assert row["messages"][0]["content"] == instruction and len(row["calls"]) == 3
+    assert tried("true", flags=flags, instruction=instruction).reward == 0
+    assert tried("true", "touch a", flags=flags | {"max_turns": 1}).ending == "out of turns"
+    assert "without an answer of the model" in tried(flags={"agent": "no-such-agent"}).broken
