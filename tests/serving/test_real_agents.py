@@ -20,7 +20,7 @@ from ..helpers import read_lines, write_rows
 from ..small_models import make_model, save_twin
 from .session import serving
 
-ANSWER = "The note says so."
+ANSWER = "Found upstairs"
 CLIENTS = {
     "Claude Code": ("claude", "-p 'Read the note.' --allowedTools Bash", "Bash", {"command": "cat note.txt"}),
     "Codex": ("codex", "exec --skip-git-repo-check 'Read the note.'", "exec_command", {"cmd": "cat note.txt"}),

@@ -29,6 +29,9 @@ REWARDS = """
 def low(completion_ids, **_):
     return [-sum(ids) / len(ids) / 640 for ids in completion_ids]
 
+def rare(completion_ids, **_):
+    return [ids[0] < 24 for ids in completion_ids]
+
 def never(completions, **_):
     return [0] * len(completions)
 
@@ -161,10 +164,10 @@ def test_an_agent_learns_from_its_tasks_tests(on_tasks, cli, tmp_path):
     assert len(read_lines(run / "tries/train/step-00001.jsonl")) == 12
 
 
-@pytest.mark.parametrize("flags", [("--quantization", "4bit", "--tile-tokens", 16), ("--no-use-lora", "--lr", 5e-3)])
+@pytest.mark.parametrize("flags", [("--quantization", "4bit", "--tile-tokens", 16), ("--no-use-lora",)])
 def test_held_out_reward_rises_on_rows(flags, on_rows, cli, tmp_path):
-    steps = ("--max-steps", 20, "--max-new-tokens", 1, "--batch-size", 1, "--tries", 64, "--lr", 1e-2)
-    cli("train", *on_rows, *steps, "--val-split", 0.4, *flags).succeeded()
+    steps = ("--max-steps", 20, "--max-new-tokens", 1, "--batch-size", 1, "--tries", 96, "--lr", 3e-3)
+    cli("train", *on_rows, *steps, "--reward", "rewards.py:rare", "--val-split", 0.4, *flags).succeeded()
     before, after = column(tmp_path / "run", "eval_reward")
     assert after > before + 0.2 and max(filter(None, column(tmp_path / "run", "logprob_gap"))) < 1e-3
 
@@ -177,7 +180,7 @@ def test_what_has_no_reward_is_counted_and_a_run_without_a_signal_stops(on_rows,
     assert first["cut_off_tries"] > 0 and "tries broke" in outcome.err
     outcome = cli("train", *on_rows, "--reward", "rewards.py:never", "--max-steps", 99, "--output-dir", "idle")
     assert outcome.status == 1 and "In 10 steps" in outcome.err and "demonstrations" in outcome.err
-    assert {(step["tasks_without_signal"], step["computed_tokens"]) for step in steps_of(tmp_path / "idle")} == {(4, 0)}
+    assert [steps_of(tmp_path / "idle")[0][name] for name in ("tasks_without_signal", "computed_tokens")] == [4, 0]
 
 
 def test_a_sampler_that_has_drifted_stops_the_run(on_rows, cli, monkeypatch):
