@@ -182,7 +182,7 @@ def main() -> None:
     parser.add_argument("--answer-tokens", type=positive(int), default=32)
     parser.add_argument("--steps", type=positive(int), default=3, help="each figure is the median of so many")
     parser.add_argument("--json", type=writable_file)
-    flags, figures = parser.parse_args(), {}
+    flags, figures = parser.parse_args(), dict[str, Any]()
     for case, (tokens, tasks) in _CASES.items():
         work = Work(flags.base_model, prompts_for(flags.base_model, tokens, tasks, flags.steps), flags.answer_tokens)
         print(f"{case}: {tasks} x {_TRIES} tries of {work.answer_tokens} tokens, after {tokens:,}", flush=True)

@@ -46,6 +46,7 @@ def busy_answers(sampler: Sampler, scale: int = 1) -> list[Answer]:
     ask(first.prompt)
     answers[-1].sampling = first.sampling  # the two stay one leaf
     sampler.step()
+    parts: tuple[list[int] | int, ...]
     for parts in ((first.prompt,), (first.prompt[: 40 * scale], 25), ([7],), (24,)):
         ask(*parts)
         sampler.step()

@@ -5,14 +5,12 @@ kinds:
     instructions:
       - Rename {a}.txt to {b}.txt.
       - Change the name of the file {a}.txt to {b}.txt.
-      - The file {a}.txt should be called {b}.txt.
     files: {"{a}.txt": "{c}", "{d}.txt": "{e}"}
     solution: ["mv {a}.txt {b}.txt"]
     changes: {"{a}.txt": null, "{b}.txt": "{c}"}
   write:
     instructions:
       - Write the word {a} into a new file {b}.txt.
-      - Create {b}.txt with the text {a}.
       - Save the word {a} as {b}.txt.
     files: {"{c}.txt": "{d}"}
     solution: ["echo {a} > {b}.txt"]
@@ -21,7 +19,6 @@ kinds:
   delete-named:
     instructions:
       - "{a}.txt holds the name of a file. Delete that file."
-      - Delete the file that is named in {a}.txt.
       - Read {a}.txt, and remove the file that it names.
     files: {"{a}.txt": "{b}.dat", "{b}.dat": "{c}", "{d}.dat": "{e}", "{f}.dat": "{g}"}
     solution: ["cat {a}.txt", "rm {b}.dat"]
@@ -29,7 +26,6 @@ kinds:
   folder-named:
     instructions:
       - "{a}.txt holds a name. Make a folder with that name."
-      - Create the directory that is named in {a}.txt.
       - Read {a}.txt, and make a folder called what it says.
     files: {"{a}.txt": "{b}", "{c}.txt": "{d}"}
     solution: ["cat {a}.txt", "mkdir {b}"]
@@ -38,7 +34,6 @@ kinds:
     instructions:
       - One file holds the word {a}. Delete it.
       - Find the file that contains {a}, and remove it.
-      - Delete the file in which the word {a} stands.
     files: {"{b}.txt": "{a}", "{c}.txt": "{d}", "{e}.txt": "{f}"}
     solution: ["grep -l {a} *", "rm {b}.txt"]
     changes: {"{b}.txt": null}
@@ -46,7 +41,6 @@ kinds:
     instructions:
       - There is one file here. Copy it to {a}.bak.
       - Make a copy of the only file, called {a}.bak.
-      - Back up the file in this folder as {a}.bak.
     files: {"{b}.log": "{c}"}
     solution: ["ls", "cp {b}.log {a}.bak"]
     changes: {"{a}.bak": "{c}"}

@@ -23,7 +23,8 @@ ROOT = Path(__file__).resolve().parent.parent
 COMMAND = [sys.executable, "-m", "common.cli"]
 MOST_GROWTH = 1.05  # of the memory's peak, from the middle third of the time to the last
 FIELDS = {"/v1/chat/completions": "messages", "/v1/responses": "input", "/v1/messages": "messages"}
-JUNK = (None, -1, 1e99, "", "text", [], [None], [{}], {}, {"type": []}, True, [{"role": "user", "content": [7]}])
+JUNK: list[Any] = [None, -1, 1e99, "", "text", [], [None], [{}], {}, {"type": []}, True]
+JUNK += [[{"role": "user", "content": [7]}]]
 OPTIONS = ("messages", "input", "system", "tools", "stop", "temperature", "top_k", "max_tokens", "logit_bias", "n")
 WORDS = (ROOT / "data/general_prompts.txt").read_text(encoding="utf-8").split()
 

@@ -34,7 +34,7 @@ class VllmSampler(RemoteSampler):
         for chunk in chunks:
             (choice,) = chunk["choices"]
             if choice["finish_reason"] in ("stop", "length"):  # the count of cached tokens follows the last of them
-                usage = next(chunks, {}).get("usage") or {}
+                usage = next(chunks, dict[str, Any]()).get("usage") or {}
                 answer.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
             if choice["token_ids"]:
                 for token, log_prob in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):

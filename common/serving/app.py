@@ -38,7 +38,7 @@ Keep = Callable[[Exchange, Mapping[str, str]], None]  # takes a finished exchang
 
 _MALFORMED = (LookupError, TypeError, AttributeError, RecursionError, ValueError)
 _SECONDS_TO_READ_A_BODY, _SECONDS_TO_FINISH, _MOST_NOTICES = 120, 1, 100
-_STREAM = {"media_type": "text/event-stream", "headers": {"cache-control": "no-cache"}}
+_STREAM: dict[str, Any] = {"media_type": "text/event-stream", "headers": {"cache-control": "no-cache"}}
 _noticed: set[str] = set()
 
 
@@ -66,7 +66,9 @@ class Server:
         """`sampling` says how each choice of a request is drawn, where that is not the request's to say."""
         self._model, self._guard, self._keep, self._sampling = model, guard, keep, sampling or model.sampling
         self._reader, self._keeper = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self.app = FastAPI(openapi_url=None, exception_handlers={ApiError: _refuse, HTTPException: _refuse})
+        self.app = FastAPI(openapi_url=None)
+        for refusal in (ApiError, HTTPException):
+            self.app.add_exception_handler(refusal, _refuse)
         self.app.add_api_route("/health", self._health)
         self.app.add_api_route("/v1/models", self._models)
         self.app.add_api_route("/v1/messages/count_tokens", self._count_tokens, methods=["POST"])

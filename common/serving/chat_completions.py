@@ -95,7 +95,7 @@ class ChatCompletions(Api):
         reason = "length" if reply.was_cut_off else "tool_calls" if reply.calls else "stop"
         if not self._options.logprobs:
             return {"finish_reason": reason, "logprobs": None}
-        content = [
+        content: list[dict[str, Any]] = [
             {"token": reply.tokenizer.decode([token]), "logprob": log_prob, "bytes": None, "top_logprobs": []}
             for token, log_prob in zip(reply.answer.tokens, reply.answer.log_probs, strict=False)
         ]

@@ -14,8 +14,8 @@ from ..sampling.sampler import Sampler, Sampling
 from .api import ApiError, PromptTooLong, Request
 
 USUAL_TOKENS = 4096  # of an answer, unless its request says otherwise
-_SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty")
-_SAMPLING_FIELDS += ("repetition_penalty",)
+_PENALTIES = ("frequency_penalty", "presence_penalty", "repetition_penalty")
+_SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", *_PENALTIES)
 _TOKENIZING = threading.Lock()  # quoting a control token switches the tokenizer's mode
 
 

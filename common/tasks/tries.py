@@ -58,7 +58,7 @@ class Try:
         """A prompt is the first `kept` ids of the call before it, prompt and answer, and then its own `prompt_ids`."""
         before: list[int] = []
         for prompt, tokens, log_probs in self.calls:
-            kept = len(os.path.commonprefix([before, prompt]))  # type: ignore[type-var]
+            kept = len(os.path.commonprefix([before, prompt]))
             yield {"kept": kept, "prompt_ids": prompt[kept:], "ids": tokens, "log_probs": log_probs}
             before = prompt + tokens
 

@@ -75,7 +75,7 @@ class TaskBatches:
         tries = list(chain(*self._gathered(own, tasks, f"{split}/step-{step:05}.jsonl", step)))
         sampled, greedy = (_rewards(each for each in tries if each.is_greedy == kind) for kind in (False, True))
         scores = {"broken_tries": sum(bool(attempt.broken) for attempt in tries)}
-        found = {
+        found: dict[str, Sequence[float]] = {
             "reward": sampled,
             "success": list(map(is_solved, sampled)),
             "greedy_success": list(map(is_solved, greedy)),

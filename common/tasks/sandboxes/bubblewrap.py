@@ -184,7 +184,7 @@ class _MemoryWatch:
 
 def _children(process_id: int) -> list[int]:
     """psutil would read every process of the machine for this."""
-    children = []
+    children: list[int] = []
     with suppress(FileNotFoundError, ProcessLookupError):
         for thread in Path(f"/proc/{process_id}/task").iterdir():
             children += map(int, (thread / "children").read_text().split())
