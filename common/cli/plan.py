@@ -8,6 +8,7 @@ from ..planner.describe import describe, figures, verdict
 from ..planner.search import make_plan
 from ..planner.timing import DEFAULT_SAMPLES, Price, Workload
 from ..settings.recipes import TRAIN_RECIPE, resolve
+from ..settings.schema import TASK_SETTINGS
 from ..train.corpora import read_corpus
 from ..train.fit import find_architecture, find_machine, plan_for_the_data
 from ..train.selection import refuse_to_convert_int4
@@ -20,7 +21,7 @@ SETTINGS = (
     *("sharding", "offload", "tile_tokens", "offload_activations", "cache_quantized"),
     *("data", "chat_template", "stage", "column", "where", "tools", "skip_bad_rows", "identity", "max_samples"),
     *("objective", "replay", "replay_prompts", "new_since"),
-    *("tasks", "tries", "max_turns", "max_new_tokens", "tries_at_once", "sampler_url"),
+    *TASK_SETTINGS,
 )
 
 

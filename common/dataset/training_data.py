@@ -106,7 +106,7 @@ def nothing_to_train(corpus: Corpus, tally: Tally, max_length: int) -> UserError
         if first_bad
         else "Repeat the command when there is more data."
         if READ_BEFORE in corpus.dropped
-        else "Give --data a file whose rows have a question and an answer."
+        else "Give --data a file whose rows have a question and an answer, which no token limit cut off."
     )
     cause = f"of {corpus.rows:,} rows, these were dropped: {reasons}" if reasons else "no row is in the train split"
     return UserError(f"There is nothing to train on: {cause if corpus.rows else 'the data has no rows'}. {remedy}")

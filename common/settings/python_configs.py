@@ -90,6 +90,8 @@ class TrainingConfig(_Config):
         for ours, setting in KEYWORD_ALIASES.items():
             if ours in flags and flags.setdefault(setting, flags[ours]) != flags.pop(ours):
                 raise UserError(f"{ours} and {setting} are one setting, and were given different values. Keep one.")
+        if callable(flags.get("reward")):
+            raise UserError('Ranks and a resumed run load the reward from its file. Give reward="FILE.py:FUNCTION".')
         return resolve(TRAIN_RECIPE, flags | overrides)
 
 

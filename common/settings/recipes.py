@@ -18,14 +18,9 @@ Values = dict[str, Any]
 
 TRAIN_RECIPE = {"quantization": "4bit"}
 TASKS_RECIPE = {
-    "batch_size": 4,
-    "grad_accum": 1,
-    "epochs": 1,
-    "lr": 1.5e-4,
-    "schedule": "constant",
-    "warmup_ratio": 0.0,
+    **{"batch_size": 4, "grad_accum": 1, "epochs": 1, "lr": 1.5e-4, "schedule": "constant", "warmup_ratio": 0.0},
+    **{"lora_dropout": 0.0, "save_steps": 20, "eval_steps": None, "logging_steps": 1},
 }
-TASKS_RECIPE |= {"lora_dropout": 0.0, "save_steps": 20, "eval_steps": None, "logging_steps": 1}
 _FULL_WEIGHTS_RATE_ON_TASKS = 1e-5
 READING_OPTIONS = (
     *("column", "where", "tools", "secrets", "personal_data", "dedup", "skip_bad_rows", "stage"),

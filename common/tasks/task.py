@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,13 @@ _UNSUPPORTED = {
     "environment": ("gpus", "tpu", "mcp_servers", "skills_dir", "healthcheck", "allowed_hosts"),
     "agent": ("allowed_hosts",),
     "verifier": ("environment", "collect", "allowed_hosts"),
+}
+_OTHER_KEYS = {
+    "environment": "network_mode allow_internet build_timeout_sec docker_image os cpus gpu_types env workdir "
+    "memory memory_mb storage storage_mb",
+    "agent": "network_mode timeout_sec user",
+    "verifier": "network_mode timeout_sec env user environment_mode",
+    "solution": "env",
 }
 
 
@@ -100,7 +107,7 @@ def read_tasks(path: Path) -> dict[Split, list[Any]]:
             tasks[split or "train"].append(read_harbor_task(folder, "/".join(parts)))
         except Unsupported as error:
             problems.append(f"{'/'.join(parts)}: {error}")
-    refuse_tasks(problems, f"in {path} cannot be run", "Move them out of that folder.")
+    refuse_tasks(problems, f"in {path} cannot be run", "Change them, or leave them out.")
     return tasks
 
 
@@ -134,6 +141,9 @@ def read_harbor_task(folder: Path, name: str) -> HarborTask:
         sections = {name: dict(config.get(name, {})) for name in ("environment", "agent", "verifier", "solution")}
         if uses := next(_unsupported_uses(config, sections, folder), None):
             raise Unsupported(f"it uses {uses}")
+        for section, keys in sections.items():
+            for key in sorted(keys.keys() - {*_OTHER_KEYS[section].split(), *_UNSUPPORTED.get(section, ())}):
+                _warn_of_an_unknown_key(f"{section}.{key}")
         for needed in ("instruction.md", "tests/test.sh"):
             if not (folder / needed).is_file():
                 raise Unsupported(f"it has no {needed}")
@@ -150,6 +160,12 @@ def read_harbor_task(folder: Path, name: str) -> HarborTask:
         raise Unsupported(f"its {Path(error.filename or folder).name} cannot be read ({error.strerror})") from error
     except (ValueError, TypeError, AttributeError, LookupError) as error:
         raise Unsupported(f"its task.toml is malformed ({first_line(error)})") from error
+
+
+@cache
+def _warn_of_an_unknown_key(name: str) -> None:
+    """Once for each. Harbor passes over it too, and published tasks have some."""
+    warn(f"A task.toml has {name!r:.60}, which Harbor's format lacks, so it has no effect.")
 
 
 def _text(path: Path) -> str:

@@ -40,6 +40,12 @@ def test_a_task_cannot_take_the_users_files_in(cli, tmp_path):
     cli("check-tasks", "task").refused("environment/keys is a link that leads out")
 
 
+def test_a_mistyped_key_is_named_and_plan_takes_the_flags_of_train(cli, twin, tmp_path):
+    write_task(tmp_path / "task", config="[agent]\ntimeout = 3")
+    outcome = cli("plan", "--base-model", twin, "--tasks", "task", "--agent", "codex", "--temperature", 0.7).succeeded()
+    assert "'agent.timeout'" in outcome.err and "  Tries " in outcome.out
+
+
 def test_a_canary_a_bom_and_the_older_sizes(tmp_path):
     write_task(tmp_path / "task", config="\ufeff[environment]\nmemory = '2G'", instruction="\ufeff# canary\nGo.\r\n")
     (task,) = read_tasks(tmp_path / "task")["train"]
@@ -71,6 +77,8 @@ def test_check_tasks_names_each_faulty_task(cli, tmp_path):
         assert line in outcome.out
     write_task(tmp_path / "built", **{"environment/Dockerfile": "FROM x\nRUN true"})
     cli("check-tasks", "built", "--sandbox", "bubblewrap").refused("built: its Dockerfile has RUN")
+    write_task(tmp_path / "lacking", **{"environment/Dockerfile": "FROM x\nCOPY gone /"})
+    cli("check-tasks", "lacking").refused("copies gone", "Change them")
 
 
 @needs_bubblewrap

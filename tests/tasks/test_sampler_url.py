@@ -5,6 +5,7 @@ import socket
 import threading
 from contextlib import contextmanager
 
+import pytest
 import torch
 from fastapi import FastAPI, HTTPException, Request
 from fastapi.responses import PlainTextResponse
@@ -89,7 +90,23 @@ def test_each_adapter_gets_a_new_name_and_tries_are_one_step_stale_at_most(on_ro
     assert sorted(by_task.values()) == [0, 0, 1, 2] and len(asked) == 32
     fresh, *stale = column(tmp_path / "run", "logprob_gap")
     assert fresh < 1e-4 < min(stale) and (server.models, server.most_loaded) == ({}, 2)
-    (tmp_path / "requests.json").write_text(json.dumps(server.requests))
+
+
+@pytest.mark.integration
+def test_vllms_own_types_take_our_requests(on_rows, twin, cli):  # noqa: F811
+    completion = pytest.importorskip("vllm.entrypoints.openai.completion.protocol", reason="vLLM is not installed.")
+    adapters = pytest.importorskip("vllm.entrypoints.serve.lora.protocol")
+    server = StandIn(twin)
+    with server.url() as url:
+        cli("train", *on_rows, "--batch-size", 1, "--sampler-url", url).succeeded()
+    assert {kind for kind, _ in server.requests} == FIELDS.keys()
+    for kind, body in server.requests:
+        own_type = getattr(completion if kind == "CompletionRequest" else adapters, kind)
+        assert body.keys() <= own_type.model_fields.keys()
+        request = own_type.model_validate(body)
+        if kind == "CompletionRequest":
+            sampling = request.to_sampling_params(body["max_tokens"], {})
+            assert (sampling.top_p, sampling.top_k, sampling.seed, sampling.logprobs) == (1, 0, body["seed"], 0)
 
 
 def test_a_server_that_samples_another_model_stops_the_run(on_rows, twin, cli):  # noqa: F811

@@ -133,7 +133,7 @@ def test_its_links_do_not_lead_the_host_out(tried, tmp_path):
     (tmp_path / "outside/reward.txt").write_text("1")
     links = f"ln -s {tmp_path}/outside /tests; ln -s {tmp_path}/outside /logs/verifier; ln -s {tmp_path}/outside /app/b"
     attempt = tried(links, test="ln -s /app/b/reward.txt /logs/verifier/reward.txt")
-    assert attempt.reward is None and "wrote no reward" in attempt.broken
+    assert attempt.reward is None and "wrote no /logs/verifier/reward.txt" in attempt.broken
     assert [path.name for path in (tmp_path / "outside").iterdir()] == ["reward.txt"]
 
 

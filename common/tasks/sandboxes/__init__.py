@@ -26,19 +26,17 @@ class Sandboxes:
         self._settings = settings
         self._folders = [Path(folder).expanduser().resolve() for folder in settings.agent_folder]
         self._check_the_agents_folders(tasks)
-        kinds, problems = {}, []
+        kinds, need_images, incomplete = {}, [], []
         for task in tasks:
             try:
                 kinds[task] = self._kind_for(task)
-            except (NeedsImage, OSError, UnicodeError) as error:
-                problems.append(f"{task.name}: {error}")
-        engines = (
-            "; ".join(f"{engine}: {why}" for engine, why in self._why_no_engine.items() if why) if problems else ""
-        )
-        remedy = (
-            f"Start Docker or Podman ({engines})" if settings.sandbox == "auto" else "Use --sandbox docker or podman"
-        )
-        refuse_tasks(problems, "need their image, or are incomplete", f"{remedy}, or move them out of that folder.")
+            except NeedsImage as error:
+                need_images.append(f"{task.name}: {error}")
+            except (OSError, UnicodeError) as error:
+                incomplete.append(f"{task.name}: {error}")
+        refuse_tasks(incomplete, "cannot be placed", "Change them, or leave them out.")
+        if need_images:
+            refuse_tasks(need_images, "need their image", f"{self._how_to_get_an_engine()}, or leave them out.")
         self._makers = {task: self._maker(kind, task) for task, kind in kinds.items()}
         if first := next((task for task, kind in kinds.items() if kind == "bubblewrap"), None):
             self._try_bubblewrap(first)
@@ -53,6 +51,11 @@ class Sandboxes:
         """Not yet started."""
         with closing(self._makers[task]()) as sandbox:
             yield sandbox
+
+    def _how_to_get_an_engine(self) -> str:
+        if self._settings.sandbox != "auto":
+            return "Use --sandbox docker or podman"
+        return f"Start Docker or Podman ({'; '.join(f'{name}: {why}' for name, why in self._why_no_engine.items())})"
 
     def _kind_for(self, task: HarborTask) -> str:
         asked = self._settings.sandbox

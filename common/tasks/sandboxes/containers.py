@@ -46,7 +46,7 @@ def image_of(engine: str, task: HarborTask) -> str:
             )
             ended = subprocess.run([engine, *how], capture_output=True, text=True, errors="replace")
             if ended.returncode:
-                raise UserError(f"{engine} cannot get the image of {task.name}: {last_line(ended.stderr)}")
+                raise UserError(f"{engine} cannot get the image of {task.name}:\n{ended.stderr.strip()[-800:]}")
         return name
 
 

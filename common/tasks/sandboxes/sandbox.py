@@ -91,7 +91,7 @@ class Sandbox(ABC):
             raise Broken(f"the tests took more than {seconds:g} s")
         written = self.run(_READ_THE_REWARD, _SECONDS_FOR_A_CHORE)
         if written.status:
-            raise Broken(f"the tests wrote no reward ({last_line(tested.text)})")
+            raise Broken(f"the tests wrote no /logs/verifier/reward.txt ({last_line(tested.text)})")
         return _parsed_reward(written.text), tested.text
 
     def must_run(self, command: str, failure: str) -> None:
