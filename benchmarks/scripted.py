@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from typing import Any
 
 from common.dataset.chat.labels import Labeller
 from common.sampling.sampler import Answer, Sampler
@@ -9,19 +10,18 @@ from common.serving.model import ServedModel
 
 
 class ScriptedSampler(Sampler):
-    """In the syntax of chatml-tools, each turn calls bash with the next command, and the last says that it is done."""
+    """In the syntax of chatml-tools, each turn makes the next call, and the last says that it is done."""
 
     context = 2**20
 
-    def __init__(self, labeller: Labeller, commands: Sequence[str]) -> None:
+    def __init__(self, labeller: Labeller, calls: Sequence[dict[str, Any]]) -> None:
         super().__init__()
-        self._tokenizer, self._commands = labeller.tokenizer, commands
+        self._tokenizer, self._calls = labeller.tokenizer, calls
 
     def _advance(self, answers: list[Answer]) -> None:
         for answer in answers:
             turn = self._tokenizer.decode(answer.prompt).count("<|im_start|>assistant") - 1
-            calls = [json.dumps({"name": "bash", "arguments": {"command": each}}) for each in self._commands[turn:][:1]]
-            text = f"<tool_call>{calls[0]}</tool_call>" if calls else "Done."
+            text = f"<tool_call>{json.dumps(self._calls[turn])}</tool_call>" if turn < len(self._calls) else "Done."
             for token in self._tokenizer.encode(f"{text}<|im_end|>", add_special_tokens=False):
                 answer.add(token, 0.0)
 
@@ -29,5 +29,7 @@ class ScriptedSampler(Sampler):
         """It caches nothing."""
 
 
-def scripted_model(labeller: Labeller, commands: Sequence[str]) -> ServedModel:
-    return ServedModel("scripted", labeller, ScriptedSampler(labeller, commands))
+def scripted_model(labeller: Labeller, commands: Sequence[str | dict[str, Any]]) -> ServedModel:
+    """A text is a command for the shell agent's tool. Anything else is a whole call."""
+    calls = [{"name": "bash", "arguments": {"command": each}} if isinstance(each, str) else each for each in commands]
+    return ServedModel("scripted", labeller, ScriptedSampler(labeller, calls))

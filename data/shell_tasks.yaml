@@ -8,13 +8,6 @@ kinds:
     files: {"{a}.txt": "{c}", "{d}.txt": "{e}"}
     solution: ["mv {a}.txt {b}.txt"]
     changes: {"{a}.txt": null, "{b}.txt": "{c}"}
-  write:
-    instructions:
-      - Write the word {a} into a new file {b}.txt.
-      - Save the word {a} as {b}.txt.
-    files: {"{c}.txt": "{d}"}
-    solution: ["echo {a} > {b}.txt"]
-    changes: {"{b}.txt": "{a}"}
   # The rest need a look before the action.
   delete-named:
     instructions:
@@ -37,13 +30,6 @@ kinds:
     files: {"{b}.txt": "{a}", "{c}.txt": "{d}", "{e}.txt": "{f}"}
     solution: ["grep -l {a} *", "rm {b}.txt"]
     changes: {"{b}.txt": null}
-  copy-only:
-    instructions:
-      - There is one file here. Copy it to {a}.bak.
-      - Make a copy of the only file, called {a}.bak.
-    files: {"{b}.log": "{c}"}
-    solution: ["ls", "cp {b}.log {a}.bak"]
-    changes: {"{a}.bak": "{c}"}
 # None is part of another, so that a search for one finds no second file.
 words: >-
   acorn amber anchor apple arrow autumn badge bamboo barley basket beach berry blanket bottle branch bread bridge bronze

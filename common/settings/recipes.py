@@ -18,7 +18,7 @@ Values = dict[str, Any]
 
 TRAIN_RECIPE = {"quantization": "4bit"}
 TASKS_RECIPE = {
-    **{"batch_size": 4, "grad_accum": 1, "epochs": 1, "lr": 1.5e-4, "schedule": "constant", "warmup_ratio": 0.0},
+    **{"batch_size": 4, "grad_accum": 1, "epochs": 1, "lr": 1e-4, "schedule": "constant", "warmup_ratio": 0.0},
     **{"lora_dropout": 0.0, "save_steps": 20, "eval_steps": None, "logging_steps": 1},
 }
 _FULL_WEIGHTS_RATE_ON_TASKS = 1e-5

@@ -80,6 +80,8 @@ class MetricsLogger(ExitStack):
         self._log(step=step, **{f"eval_{name}": value for name, value in figures.items()})
         say(f"step {step}/{self._total_steps}  validation {in_a_line(figures)}")
         self._chart(step, {f"eval/{name}": value for name, value in figures.items()})
+        if step == self._steps_before:  # it says nothing of the steps' pace
+            self._started = time.perf_counter()
 
     def _state(self, step: int, lines: list[dict[str, float]]) -> str:
         return f"{in_a_line(mean_figures(lines))}  {self._pace(step, lines)}"
@@ -96,9 +98,8 @@ class MetricsLogger(ExitStack):
             callback(dict(metrics))
 
     def _pace(self, step: int, lines: list[dict[str, float]]) -> str:
-        speed = sum(line.get("sampled_tokens", line["tokens"]) for line in lines) / sum(
-            line["seconds"] for line in lines
-        )
+        tokens = sum(line.get("sampled_tokens", line["tokens"]) for line in lines)
+        speed = tokens / sum(line["seconds"] for line in lines)
         seconds_a_step = (time.perf_counter() - self._started) / (step - self._steps_before)
         left = timedelta(seconds=round(seconds_a_step * (self._total_steps - step)))
         load = f"  busiest rank {lines[-1]['rank_load']:.2f} x the mean" if "rank_load" in lines[-1] else ""

@@ -9,7 +9,6 @@ import re
 import shutil
 import subprocess
 from collections import Counter
-from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
@@ -17,9 +16,8 @@ from transformers import AutoTokenizer
 from common.dataset.read.logs.exchanges import read_request
 from common.dataset.read.writing import as_row
 
-from ..helpers import ROOT, read_lines, write_rows
+from ..helpers import read_lines, write_rows
 from ..small_models import make_model, save_twin
-from ..tasks.making import write_task
 from .session import serving
 
 ANSWER = "Found upstairs"
@@ -70,21 +68,3 @@ def test_it_completes_a_turn_with_a_call_and_its_result(client, cli, tmp_path):
     ]
     printed, exchanges = session("second", [row], 70)
     assert printed.strip() == ANSWER and "The ladder is in the attic." in json.dumps(exchanges[-1]["request"])
-    if client == "Codex":
-        completes_a_try(cli, tmp_path)
-
-
-def completes_a_try(cli, tmp_path):
-    """By the command of docs/tasks.md."""
-    program = Path(shutil.which("codex")).resolve()
-    if modules := next((folder for folder in program.parents if folder.name == "node_modules"), None):
-        program = next(path for path in modules.glob("@openai/codex-*/vendor/**/codex") if path.is_file())
-    command = re.search(r"--agent '\S+(.*?)'\n", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)[1]
-    files = {"environment/Dockerfile": "FROM x\nWORKDIR /app\nCOPY note.txt .", "environment/note.txt": "In the shed."}
-    write_task(tmp_path / "task", instruction="Read the note.", **files)
-    agent = ("--agent-folder", program.parent, "--agent", f"{program}{command}", "--max-turns", 3)
-    outcome = cli("eval", "second/agent", "--tasks", "task", "--tries", 1, "--max-new-tokens", 60, *agent, "--json")
-    assert json.loads(outcome.out)["tasks"]["tuned"]["broken"] == 0, outcome
-    (greedy,) = (row for row in read_lines(next(Path("second/agent/tries").rglob("*tuned*"))) if row["greedy"])
-    results = [message["content"] for message in greedy["messages"] if message["role"] == "tool"]
-    assert "In the shed." in results[0] and len(greedy["calls"]) > 1 and len(greedy["calls"][0]["prompt_ids"]) > 5000

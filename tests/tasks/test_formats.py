@@ -84,11 +84,11 @@ def test_check_tasks_names_each_faulty_task(cli, tmp_path):
 @needs_bubblewrap
 def test_the_generated_tasks_are_seeded_sound_and_held_out_by_their_words(cli, tmp_path):
     for name, seed in (("first", 1), ("again", 1), ("other", 2)):
-        write_shell_tasks(tmp_path / name, seed, 24, 12)
+        write_shell_tasks(tmp_path / name, seed, 24, 8)
     assert contents(tmp_path / "first") == contents(tmp_path / "again") != contents(tmp_path / "other")
     trained, held = ({path.stem for path in tmp_path.glob(f"first/{split}/*/*/files/*")} for split in ("train", "val*"))
     assert held and not held & trained
-    assert "12 of 12 tasks passed" in cli("check-tasks", "first/validation").succeeded().out
+    assert "8 of 8 tasks passed" in cli("check-tasks", "first/validation").succeeded().out
 
 
 REWARDS = """

@@ -1,6 +1,8 @@
 """Each promise of a try, through the real bubblewrap, with a scripted agent."""
 
+import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -220,3 +222,16 @@ def test_a_command_is_an_agent_with_an_address_of_its_own(tried):
     assert tried("true", flags=flags, instruction=instruction).reward == 0
     assert tried("true", "touch a", flags=flags | {"max_turns": 1}).ending == "out of turns"
     assert "without an answer of the model" in tried(flags={"agent": "no-such-agent"}).broken
+
+
+@pytest.mark.integration
+@pytest.mark.skipif(not shutil.which("codex"), reason="codex is not on the PATH.")
+def test_the_real_codex_completes_a_try_by_the_command_in_the_docs(tried):
+    program = Path(shutil.which("codex")).resolve()
+    if modules := next((folder for folder in program.parents if folder.name == "node_modules"), None):
+        program = next(path for path in modules.glob("@openai/codex-*/vendor/**/codex") if path.is_file())
+    words = re.search(r"--agent '\S+(.*?)'\n", (ROOT / "docs/tasks.md").read_text(), re.DOTALL)[1]
+    flags = {"agent": f"{program}{words}", "agent_folder": [str(program.parent)]}
+    attempt = tried({"name": "exec_command", "arguments": {"cmd": "touch a; ls"}}, flags=flags)
+    assert (attempt.broken, attempt.reward, len(attempt.calls)) == (None, 1, 2)
+    assert attempt.results[0].endswith("a\n") and len(attempt.calls[0].prompt) > 5000
