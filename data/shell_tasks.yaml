@@ -23,13 +23,13 @@ kinds:
     files: {"{a}.txt": "{b}", "{c}.txt": "{d}"}
     solution: ["cat {a}.txt", "mkdir {b}"]
     changes: {"{b}/": ""}
-  delete-holder:
+  file-named:
     instructions:
-      - One file holds the word {a}. Delete it.
-      - Find the file that contains {a}, and remove it.
-    files: {"{b}.txt": "{a}", "{c}.txt": "{d}", "{e}.txt": "{f}"}
-    solution: ["grep -l {a} *", "rm {b}.txt"]
-    changes: {"{b}.txt": null}
+      - "{a}.txt holds a name. Create an empty file with that name."
+      - Read {a}.txt, and touch a file called what it says.
+    files: {"{a}.txt": "{b}.log", "{c}.txt": "{d}.log"}
+    solution: ["cat {a}.txt", "touch {b}.log"]
+    changes: {"{b}.log": ""}
 # None is part of another, so that a search for one finds no second file.
 words: >-
   acorn amber anchor apple arrow autumn badge bamboo barley basket beach berry blanket bottle branch bread bridge bronze

@@ -7,7 +7,7 @@ import math
 import random
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..console import counted, say
 from ..dataset.chat.template import Tools
@@ -21,7 +21,9 @@ from ..sampling.sampler import Answer, Sampling
 from ..settings.paths import bundled_file
 from ..settings.recipes import finished_record
 from ..settings.schema import Settings
-from .backend import Backend
+
+if TYPE_CHECKING:
+    from .backend import Backend
 
 ANSWERS = "replay.json"
 _ANSWER_TOKENS, _OPENING_TOKENS = 64, 16
@@ -94,7 +96,7 @@ class Replay:
         lengths += (len(each["prompt"]) + len(each["answer"]) for each in self._inherited)
         return min(max(lengths), self._data.labeller.max_length)
 
-    def add(self, backend: Backend, run: Run, ranks: Ranks, is_resumed: bool) -> None:
+    def add(self, backend: "Backend", run: Run, ranks: Ranks, is_resumed: bool) -> None:
         """Before the first step. The answers stay with the run, since a resumed model would give others."""
         if is_resumed:
             rows = ranks.decide(lambda: run.kept(ANSWERS))
@@ -111,7 +113,7 @@ class Replay:
             say(f"Each answer comes {self._count / len(examples):,.0f} times an epoch. --replay-prompts gives more.")
         self._data.add_in_turn(examples, self._count or len(examples))
 
-    def _answers(self, backend: Backend) -> list[KeptAnswer]:
+    def _answers(self, backend: "Backend") -> list[KeptAnswer]:
         labeller, rows = self._data.labeller, []
         stop_ids = labeller.template.stop_ids
         questions = [each for each in self._questions if len(each.trained) < labeller.max_length]

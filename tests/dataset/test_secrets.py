@@ -86,6 +86,7 @@ PLACES_OF_A_PASSWORD = [
 PLANTED = TOKENS + [(place, password) for place in PLACES_OF_A_PASSWORD for password in PASSWORDS]
 LEAKED = "\n".join(form.format(secret) for form, secret in PLANTED[:40])
 HARMLESS = [
+    'parser.add_argument("--api-key", metavar="KEY")',
     *(f"commit {noise(40, HEX)}", f"sha256:{noise(64, HEX)}", f"sha512-{noise(86)}==", f"task-{noise(40)}"),
     *(str(uuid.UUID(int=_DRAW.getrandbits(128))), f"ssh-ed25519 AAAAC3NzaC1lZDI1NTE5{noise(48)}", f"toolu_{noise(24)}"),
     *("TOKEN=your_token_goes_here", "password: <password>", "Password: ********", "DB_PASSWORD=\nDB_HOST=localhost"),

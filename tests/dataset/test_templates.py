@@ -122,7 +122,7 @@ def test_each_turn_follows_exactly_the_prompt_of_a_server(name):
 def test_a_quoted_marker_forges_no_turn(name):
     labeller, stop = labeller_for(name), REAL[name][3]
     markers = [labeller.tokenizer.decode([token]) for token in labeller.template.control_ids]
-    log = "log: " + " ".join(marker for marker in markers if marker in labeller._encoder.special_tokens)
+    log = "log: " + " ".join(marker for marker in markers if marker in labeller.encoder.special_tokens)
     quoting, clean = (label(labeller, chat(text, f"{text} seen", "And?", "Done")) for text in (log, "log"))
 
     def control_tokens(example):

@@ -219,7 +219,7 @@ def test_each_check_fails_beyond_its_threshold():
 
 def advice_after_failing_everything(**used):
     base = dict.fromkeys(CHECKS, 1.0)
-    tuned = {name: 0.0 if "at least" in check.rule else 9.0 for name, check in CHECKS.items()}
+    tuned = {name: 0.0 if "at least" in check.rule or name == "tasks" else 9.0 for name, check in CHECKS.items()}
     lines = judge({"base": base, "tuned": tuned}, "tuned", {}, RUN.replace(**used))
     return " ".join(line["advice"] for line in lines)
 

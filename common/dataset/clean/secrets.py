@@ -23,6 +23,7 @@ _REFERENCE = re.compile(
     | .*(?: \{\{ | \$\{ | \#\{ | <% ) | \{[^{}]*\}$ | \{\w+\} | \{$ | %(?: \( | \w$ | \w+%$ )  # a template's slot
     | <.*> | <[a-zA-Z_ -]+$ | \[.*\]$ | __\w+__$                                                # a gap to fill
     | ![A-Za-z]+$ | [&*:@][a-z_]+$ | --?[a-zA-Z][a-zA-Z-]*$ | [~^]?\d+\.\d+\.\d+$        # a tag, a flag, a version
+    | [a-z_]{2,12}=$                                                           # a keyword, as after argparse's flag
     | /[a-z.][\w.-]*/ | /[a-z]+$ | /Users/ | \.\.?/ | ~/ | [A-Z]:\\ | [\w./-]+\.(?:pem|key|json|txt|p12|crt|env|ya?ml)$
     | [a-z][a-z+]*:// | (?:arn|urn|vault|env|file|secretsmanager): | projects/ | ENC[\[(]      # where it is kept
     """,

@@ -25,11 +25,8 @@ from .shell import OUTPUT_BYTES, OUTPUT_FOLDER, Shell, ShellSandbox, received_li
 # Each is a mount point, not a link, so that no try can put its own programs in the tests' way.
 _PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
 _OF_ETC = ("alternatives", "ld.so.cache", "localtime", "os-release", "ssl/certs", "mime.types", "magic", "terminfo")
-_WRITTEN_TO_ETC = {
-    "passwd": "root:x:0:0:root:/root:/bin/bash\n",
-    "group": "root:x:0:\n",
-    "hosts": "127.0.0.1 localhost\n",
-}
+_USERS, _GROUPS, _HOSTS = "root:x:0:0:root:/root:/bin/bash\n", "root:x:0:\n", "127.0.0.1 localhost\n"
+_WRITTEN_TO_ETC = {"passwd": _USERS, "group": _GROUPS, "hosts": _HOSTS}
 _NOT_THE_TRYS_OWN = (*_PROGRAMS, "/etc", "/dev", "/proc", OUTPUT_FOLDER)
 _NOBODY = "65534"
 _SHARED_MEMORY_BYTES, _SECONDS_BETWEEN_LOOKS, _SECONDS_TO_CARRY = 64 * 2**20, 0.25, 120
