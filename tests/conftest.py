@@ -1,5 +1,6 @@
 import gc
 import json
+import signal
 import sys
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from .loopback_hub import TOKEN, Hub
 from .small_models import save_twin
 
 transformers.logging.disable_progress_bar()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # under `make test &`, children would ignore Ctrl-C
 
 
 def pytest_collection_finish():

@@ -83,7 +83,7 @@ class StandIn:
 def test_each_adapter_gets_a_new_name_and_tries_are_one_step_stale_at_most(on_rows, twin, cli, tmp_path):  # noqa: F811
     server = StandIn(twin)
     with server.url() as url:
-        flags = ("--max-steps", 4, "--batch-size", 1, "--val-split", 0, "--lr", 1e-3)
+        flags = ("--max-steps", 4, "--batch-size", 1, "--val-split", 0)
         cli("train", *on_rows, *flags, "--sampler-url", url).succeeded()
     asked = [body for kind, body in server.requests if kind == "CompletionRequest"]
     by_task = {tuple(body["prompt"]): int(body["model"].rpartition("-")[2]) for body in asked}
