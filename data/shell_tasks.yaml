@@ -2,31 +2,23 @@
 # `changes` gives each file's text afterwards: null is a file that is gone, and a name that ends in / is a folder.
 kinds:
   rename:
-    instructions:
-      - Rename {a}.txt to {b}.txt.
-      - Change the name of the file {a}.txt to {b}.txt.
+    instruction: Rename {a}.txt to {b}.txt.
     files: {"{a}.txt": "{c}", "{d}.txt": "{e}"}
     solution: ["mv {a}.txt {b}.txt"]
     changes: {"{a}.txt": null, "{b}.txt": "{c}"}
   # The rest need a look before the action.
   delete-named:
-    instructions:
-      - "{a}.txt holds the name of a file. Delete that file."
-      - Read {a}.txt, and remove the file that it names.
+    instruction: Read {a}.txt, and remove the file that it names.
     files: {"{a}.txt": "{b}.dat", "{b}.dat": "{c}", "{d}.dat": "{e}", "{f}.dat": "{g}"}
     solution: ["cat {a}.txt", "rm {b}.dat"]
     changes: {"{b}.dat": null}
   folder-named:
-    instructions:
-      - "{a}.txt holds a name. Make a folder with that name."
-      - Read {a}.txt, and make a folder called what it says.
+    instruction: Read {a}.txt, and make a folder called what it says.
     files: {"{a}.txt": "{b}", "{c}.txt": "{d}"}
     solution: ["cat {a}.txt", "mkdir {b}"]
     changes: {"{b}/": ""}
   file-named:
-    instructions:
-      - "{a}.txt holds a name. Create an empty file with that name."
-      - Read {a}.txt, and touch a file called what it says.
+    instruction: Read {a}.txt, and touch a file called what it says.
     files: {"{a}.txt": "{b}.log", "{c}.txt": "{d}.log"}
     solution: ["cat {a}.txt", "touch {b}.log"]
     changes: {"{b}.log": ""}

@@ -24,9 +24,9 @@ from .flags import training_flags
 from .train import train
 
 RECIPE = SMALL_RUN | {"chat_template": "chatml-tools", "output_dir": "output/demo-tasks"}
-ON_TASKS = {"max_steps": 14, "batch_size": 8, "tries": 4, "max_turns": 3, "max_new_tokens": 40}
-_ON_DEMONSTRATIONS = {"max_steps": 10, "batch_size": 2, "lr": 1e-3, "val_split": 0.0, "schedule": "constant"}
-_TASKS, _HELD_OUT, _DEMONSTRATED = 112, 56, 16
+ON_TASKS = {"max_steps": 18, "max_turns": 3, "max_new_tokens": 40}
+_ON_DEMONSTRATIONS = {"max_steps": 8, "batch_size": 2, "lr": 1e-3, "val_split": 0.0, "schedule": "constant"}
+_TASKS, _HELD_OUT, _DEMONSTRATED = 112, 52, 8
 _OF_BOTH_RUNS = ("base_model", "model", "tiny", "seed", "overwrite", "chat_template", "report_to", "precision")
 
 

@@ -37,22 +37,21 @@ if [ "$found" = "$(< /tests/expected.txt)" ]; then echo 1; else echo 0; fi > /lo
 
 
 def write_shell_tasks(folder: Path, seed: int, train: int, validation: int) -> None:
-    """Into `train/` and `validation/`, with the kinds and their wordings in turn. It replaces the folder."""
+    """Into `train/` and `validation/`, with the kinds in turn. It replaces the folder."""
     recipe = YAML(typ="safe", pure=True).load(bundled_file("shell_tasks.yaml"))
-    dice = random.Random(seed)
-    cases = [(kind, own, text) for kind, own in recipe["kinds"].items() for text in own["instructions"]]
+    dice, kinds = random.Random(seed), list(recipe["kinds"].items())
     words = dice.sample(recipe["words"].split(), len(recipe["words"].split()))
     splits = {"train": (train, words[len(words) // 4 :]), "validation": (validation, words[: len(words) // 4])}
     with staged(folder) as made:
         for split, (count, own_words) in splits.items():
             for number in range(count):
-                kind, template, instruction = cases[number % len(cases)]
+                kind, template = kinds[number % len(kinds)]
                 values = dict(zip("abcdefgh", dice.sample(own_words, 8), strict=True))
-                _write_task(made / split / f"{number:04}-{kind}", kind, template, instruction, values)
+                _write_task(made / split / f"{number:04}-{kind}", kind, template, values)
         remove(folder)
 
 
-def _write_task(folder: Path, kind: str, template: dict[str, Any], instruction: str, values: dict[str, str]) -> None:
+def _write_task(folder: Path, kind: str, template: dict[str, Any], values: dict[str, str]) -> None:
     def filled(texts: dict[str, str | None]) -> dict[str, str | None]:
         return {name.format(**values): text and text.format(**values) for name, text in texts.items()}
 
@@ -61,7 +60,7 @@ def _write_task(folder: Path, kind: str, template: dict[str, Any], instruction: 
     expected = [name if name.endswith("/") else f"{name}: {text}" for name, text in sorted(after.items())]
     files = {
         "task.toml": _CONFIG.format(kind=kind),
-        "instruction.md": instruction.format(**values) + "\n",
+        "instruction.md": template["instruction"].format(**values) + "\n",
         "environment/Dockerfile": _DOCKERFILE,
         "solution/solve.sh": "#!/bin/bash\n" + "".join(f"{line.format(**values)}\n" for line in template["solution"]),
         "tests/test.sh": _TEST,

@@ -66,11 +66,14 @@ class MetricsLogger(ExitStack):
         metrics |= batch.metrics | dict(result.more_metrics)
         self._log(step=step, **metrics)
         self._since_last_line.append(metrics)
-        self._bar.update(self._task, completed=step, description=self._state(step, [metrics]))
+        headline = "reward" if "reward" in metrics else "loss"
+        shown = in_a_line({} if metrics[headline] is None else {headline: metrics[headline]})
+        self._bar.update(self._task, completed=step, description=f"{shown}  {self._pace(step, [metrics])}")
         is_logged = step % self._settings.logging_steps == 0 or step == self._total_steps
         would_be_late = time.perf_counter() - self._said + seconds > _MOST_SECONDS_BETWEEN_LINES
         if is_logged or would_be_late or step == self._steps_before + 1:
-            say(f"step {step}/{self._total_steps}  {self._state(step, self._since_last_line)}")
+            means = in_a_line(mean_figures(self._since_last_line))
+            say(f"step {step}/{self._total_steps}  {means}  {self._pace(step, self._since_last_line)}")
             self._since_last_line.clear()
             self._said = time.perf_counter()
         if is_logged:
@@ -82,9 +85,6 @@ class MetricsLogger(ExitStack):
         self._chart(step, {f"eval/{name}": value for name, value in figures.items()})
         if step == self._steps_before:  # it says nothing of the steps' pace
             self._started = time.perf_counter()
-
-    def _state(self, step: int, lines: list[dict[str, float]]) -> str:
-        return f"{in_a_line(mean_figures(lines))}  {self._pace(step, lines)}"
 
     def _log(self, **metrics: float) -> None:
         if not self._run.writes:

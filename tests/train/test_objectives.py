@@ -134,4 +134,4 @@ def test_a_step_passes_through_15_files_at_most(train, rows_file, monkeypatch):
     monkeypatch.setattr("common.modeling.kernels.onednn.is_faster", lambda _: False)  # it is, on some processors
     train("--data", rows_file, "--quantization", "none", "--batch-size", 2, "--grad-accum", 1, "--max-steps", 3)
     ours = sorted(path.name for path in files if path.is_relative_to(ROOT / "common"))
-    assert "objectives.py" in ours and len(ours) <= 15, ours
+    assert "objectives.py" in ours and len(ours) <= 15, " ".join(ours)
