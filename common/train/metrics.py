@@ -66,8 +66,9 @@ class MetricsLogger(ExitStack):
         metrics |= batch.metrics | dict(result.more_metrics)
         self._log(step=step, **metrics)
         self._since_last_line.append(metrics)
-        headline = "reward" if "reward" in metrics else "loss"
-        shown = in_a_line({} if metrics[headline] is None else {headline: metrics[headline]})
+        name = "reward" if "reward" in metrics else "loss"
+        figure = metrics.get("dpo_loss", metrics[name])
+        shown = "" if figure is None else in_a_line({name: figure})
         self._bar.update(self._task, completed=step, description=f"{shown}  {self._pace(step, [metrics])}")
         is_logged = step % self._settings.logging_steps == 0 or step == self._total_steps
         would_be_late = time.perf_counter() - self._said + seconds > _MOST_SECONDS_BETWEEN_LINES
