@@ -32,7 +32,14 @@ from .checkpoint_peak import check_checkpoint_peak
 from .contenders import plan_here
 from .gpu_check import ATTENTION, CHECKPOINT, DEVICE, DISAGREEING, EXPERTS, LONG_STEP, SPEED, TWINS, UNSLOTH
 from .real_shape import time_long_step, time_real_shape
-from .sampling_checks import busy_answers, log_prob_errors, step_on_rewards
+from .sampling_checks import (
+    allowed_error,
+    busy_answers,
+    log_prob_errors,
+    plain_log_probs,
+    step_on_rewards,
+    with_a_learned_adapter,
+)
 from .stepping import RECIPE, open_backend, random_rows, take_step
 from .whole_runs import EXACT, Findings, check_disagreeing_ranks, check_experts, check_unsloth, relative_errors
 
@@ -56,7 +63,8 @@ def check_twin(key: str, precision: str | None) -> Findings:
         hold_routing_fixed(opened.engine.model)
         return opened
 
-    reference = _outcome(backend(packing="none", precision="fp32"), rows)
+    in_fp32 = backend(packing="none", precision="fp32")
+    reference = _outcome(in_fp32, rows)
     fast = backend(kernels="compiled", pack_tokens=_PACK_TOKENS)
     kernels = {name: "compiled" if compiles else "fused" for name, compiles in fast.kernels.in_use.items()}
     yield {"kernels": kernels, "fallbacks": fast.kernels.failures, "parts": {"kernels": not fast.kernels.failures}}
@@ -80,15 +88,15 @@ def check_twin(key: str, precision: str | None) -> Findings:
     parts = {} if waits is None else {"waits": waits <= allowed_waits}
     yield {"waits_for_the_gpu": waits, "allowed_waits": allowed_waits, "parts": parts}
 
-    # In half precision, a plain pass over the same weights is itself a little off.
-    answers = busy_answers(fast.sampler, scale=8)
-    error, allowed_error = max(log_prob_errors(fast, answers)), EXACT if fast.plan.precision == "fp32" else 0.1
-    parts = {"sampler": isinstance(fast.sampler, TreeSampler) and error <= allowed_error}
-    yield {"sampler_log_prob_error": error, "allowed_sampler_error": allowed_error, "parts": parts}
+    answers = busy_answers(with_a_learned_adapter(fast).sampler, scale=8)
+    error = max(log_prob_errors(with_a_learned_adapter(in_fp32), answers))
+    most = allowed_error(plain_log_probs(fast, answers), plain_log_probs(in_fp32, answers))
+    parts = {"sampler": isinstance(fast.sampler, TreeSampler) and error <= most}
+    yield {"sampler_log_prob_error": error, "allowed_sampler_error": most, "parts": parts}
 
     step = step_on_rewards(fast, answers)
     gap = step.more_metrics["logprob_gap"]
-    yield {"logprob_gap": gap, "parts": {"step on rewards": gap <= allowed_error and 0 < step.grad_norm < math.inf}}
+    yield {"logprob_gap": gap, "parts": {"step on rewards": gap <= most and 0 < step.grad_norm < math.inf}}
 
 
 def hold_routing_fixed(model: Any) -> None:

@@ -146,9 +146,9 @@ def main() -> None:
         contenders = {PRODUCT: by_a_sampler(backend.sampler), "generate": by_generate(stock.to(device))}
         contenders["continuous batching"] = by_continuous_batching(stock)
         try:
-            llama_cpp, _ = stack.enter_context(
-                server_of("llama.cpp", result, None, ["--parallel", str(_AT_ONCE), "-kvu"])
-            )
+            room = _AT_ONCE * (flags.prompt_tokens + flags.answer_tokens + 256)  # its slots share no prompt
+            words = ["--parallel", str(_AT_ONCE), "-kvu", "--ctx-size", str(room)]
+            llama_cpp, _ = stack.enter_context(server_of("llama.cpp", result, None, words))
             contenders[LLAMA_CPP] = by_a_sampler(llama_cpp)
         except UserError as error:
             warn(f"llama.cpp is left out. {error}")

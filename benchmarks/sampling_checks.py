@@ -4,6 +4,7 @@ import random
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from common.dataset.conversation import Batch
 from common.sampling.sampler import Answer, Sampler, Sampling
@@ -58,14 +59,23 @@ def busy_answers(sampler: Sampler, scale: int = 1) -> list[Answer]:
     return answers
 
 
-def log_prob_errors(backend: Any, answers: list[Answer]) -> list[float]:
-    """Of each sampled token, beside one plain pass over its prompt and answer."""
-    errors = []
+def plain_log_probs(backend: Any, answers: list[Answer]) -> Tensor:
+    """Of each sampled token, from one plain pass over its prompt and answer."""
+    found = []
     for answer in answers:
         logits = backend.logits([(answer.prompt, answer.tokens)])[0] / (answer.sampling.temperature or 1)
-        plain = logits.log_softmax(dim=1)[range(len(logits)), answer.tokens]
-        errors += (plain - torch.tensor(answer.log_probs)).abs().tolist()
-    return errors
+        found.append(logits.log_softmax(dim=1)[range(len(logits)), answer.tokens])
+    return torch.cat(found)
+
+
+def log_prob_errors(backend: Any, answers: list[Answer]) -> list[float]:
+    sampled = torch.tensor([log_prob for answer in answers for log_prob in answer.log_probs])
+    return (plain_log_probs(backend, answers) - sampled).abs().tolist()
+
+
+def allowed_error(plain: Tensor, in_fp32: Tensor) -> float:
+    """In half precision, the sampler may be twice as far from the fp32 reference as a plain pass is."""
+    return max(2 * float((plain - in_fp32).abs().max()), 1e-4)
 
 
 def step_on_rewards(backend: TorchBackend, answers: list[Answer]) -> StepResult:
