@@ -70,3 +70,4 @@ def _write_task(folder: Path, kind: str, template: dict[str, Any], values: dict[
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
+        (folder / name).chmod(0o755 if name.endswith(".sh") else 0o644)

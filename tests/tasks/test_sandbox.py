@@ -177,6 +177,18 @@ def has_ended(process):
         return True
 
 
+def test_a_try_that_ends_leaves_not_even_a_zombie(tried, monkeypatch):
+    started, close = [], bubblewrap.Bubblewrap.close
+
+    def noting(sandbox):
+        started.extend(psutil.Process(sandbox.shell.process.pid).children(recursive=True))
+        close(sandbox)
+        assert started and not any(each.is_running() for each in started)
+
+    monkeypatch.setattr(bubblewrap.Bubblewrap, "close", noting)
+    assert tried("touch a", test=f"{long_sleep()} & {PASSES_WITH_A}").reward == 1
+
+
 def test_without_a_sandbox_nothing_runs(cli, tmp_path, monkeypatch):
     write_task(tmp_path / "task", solution=f"touch {tmp_path}/ran")
     monkeypatch.setenv("PATH", str(tmp_path))

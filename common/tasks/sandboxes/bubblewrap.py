@@ -6,6 +6,7 @@ The tests get a new sandbox, into which only the agent's files are carried.
 import os
 import shlex
 import shutil
+import signal
 import socket
 import threading
 import time
@@ -81,13 +82,14 @@ class Bubblewrap(ShellSandbox):
         agents.send(f"kill -9 -1; exec {pack} {shlex.join(left_out)} .\n".encode())
         unpack = f"said=$(tar -xpC / --no-same-owner 2>&1 <&{agents.output}); status=$?; exec {agents.output}<&-"
         carried = tests.ask(f"{unpack}; printf '%s\\0%s\\0\\0' $status \"${{said:0:1000}}\"", _SECONDS_TO_CARRY)
-        agents.process.kill()
+        _end(agents)
         if carried.status:
             raise Broken(f"the agent's files cannot be carried to the tests ({last_line(carried.text)})")
 
     def close(self) -> None:
         for shell in self._shells:
             _MEMORY.forget(shell.process.pid)
+            _end(shell)
         super().close()
         if self._channel:
             self._channel.close()
@@ -114,6 +116,18 @@ class Bubblewrap(ShellSandbox):
                 os.close(descriptor)
         _MEMORY.watch(shell.process.pid, limits.memory_mb * 2**20)
         return shell
+
+
+def _end(shell: Shell) -> None:
+    """From the inside, so that bubblewrap reaps its shell. In a container there may be no init that would."""
+    if shell.process.poll() is not None:
+        return
+    if not (first_processes := _children(shell.process.pid)):
+        shell.process.kill()
+    for process_id in first_processes:
+        with suppress(ProcessLookupError):
+            os.kill(process_id, signal.SIGKILL)
+    shell.process.wait()
 
 
 def _as_an_ordinary_user() -> list[str]:

@@ -18,15 +18,15 @@ _SECONDS_FOR_A_CHORE = 120
 # Whatever the agent left where the tests and the reward go, and its links into those places.
 _CLEAR_FOR_THE_TESTS = r"""
 if [ -L /logs ] || [ ! -d /logs ]; then rm -f /logs; fi
-rm -rf /tests /logs/verifier &&
+for path in /tests /logs/verifier; do if [ -e $path ] || [ -L $path ]; then rm -rf $path || exit; fi; done
 find / -xdev -type l \( -lname '*tests*' -o -lname '*logs*' -o -lname '*verifier*' \) -exec bash -c '
     for link; do
         case $(realpath -m -- "$link")/ in /tests/* | /logs/verifier/*) rm -f -- "$link" || exit; esac
     done' - {} + &&
-mkdir -p /logs/verifier
+exec mkdir -p /logs/verifier
 """
-_RUN_A_SCRIPT = 'if read -rn2 start < {0} && [ "$start" = "#!" ]; then chmod +x {0} && {0}; else bash {0}; fi'
-_READ_THE_REWARD = "cd /logs/verifier; for file in reward.{json,txt}; do [ -f $file ] && exec cat $file; done; exit 1"
+_RUN_A_SCRIPT = 'read -rn2 start < {0}; [ "$start" = "#!" ] || exec bash {0}; [ -x {0} ] || chmod +x {0}; exec {0}'
+_READ_THE_REWARD = 'for f in /logs/verifier/reward.{json,txt}; do [ -f $f ] && echo "$(< $f)" && exit; done; exit 1'
 
 
 class Broken(Exception):
