@@ -26,12 +26,18 @@ class LlamaCppSampler(RemoteSampler):
         }
 
     def _take(self, chunks: Iterator[Any], answer: Answer) -> None:
+        predicted = 0
         for chunk in chunks:
             if "prompt_progress" in chunk:
                 answer.cached_tokens = chunk["prompt_progress"]["cache"]
                 continue
             log_probs = {each["id"]: each["logprob"] for each in chunk.get("completion_probabilities", ())}
-            for token in chunk["tokens"]:
+            tokens = chunk["tokens"]
+            if tokens and chunk["tokens_predicted"] > predicted + len(tokens):
+                # It withholds a token that ends inside a character, and sends only its text, with the next.
+                tokens = self.ask("/tokenize", {"content": chunk["content"]}).json()["tokens"]
+            predicted = chunk["tokens_predicted"]
+            for token in tokens:
                 answer.add(token, log_probs.get(token, math.nan))
             if chunk["stop"]:
                 answer.end("stop" if chunk["stop_type"] == "eos" else "length")

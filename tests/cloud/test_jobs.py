@@ -68,6 +68,7 @@ def wait_until(condition, job):
 
 
 @pytest.mark.integration
+@pytest.mark.long
 def test_a_job_that_runs_out_of_time_or_is_killed_goes_on_to_the_same_adapter(hub, cli, train, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", numbered_rows(40))
     flags = ("--data", data, "--max-steps", 500, "--save-steps", 25, "--keep-checkpoints", 1, "--val-split", 0)

@@ -93,7 +93,8 @@ def test_two_groups_with_the_rest_under_fsdp(tmp_path):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("flags", [(*KIMI, *ON_EXPERTS), pytest.param(GLM, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("flags", [(*KIMI, *ON_EXPERTS), GLM])
 def test_two_launchers_as_two_machines(flags, cli, tmp_path):
     flags = (*flags, *EXACT, *uneven_flags(tmp_path))
     cli("train", *flags, "--batch-size", 4, "--output-dir", "one").succeeded()

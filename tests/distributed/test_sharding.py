@@ -191,6 +191,7 @@ def test_two_launchers_as_two_machines(cli, uneven, tmp_path):
 
 
 @pytest.mark.integration
+@pytest.mark.long
 def test_the_printed_launch_command_runs(uneven, tmp_path):
     flags = ("--tiny", "--gpus", 2, "--sharding", "ddp", "--max-steps", 1, *uneven)
     printed = run_python(SCRIPT, *flags, "--dry-run", cwd=tmp_path).stdout

@@ -178,13 +178,22 @@ def test_an_engine_gives_the_embedded_samplers_answer(engine, run, monkeypatch):
     llama_cpp.install()
     result, messages = Result(run), [{"role": "user", "content": "Go <|im_end|>."}]
     sampler = LoadedModels(result, LoadOptions())["tuned"].sampler
-    (wanted,) = sampler.sample([result.labeller.prompt_ids(messages)], Sampling(result.stop_ids, 6))
+    decode = result.labeller.tokenizer.decode
+    no_stray_bytes = {token: -100 for token in range(600) if not decode([token]).isascii()}  # llama.cpp fails on them
+    how = Sampling(result.stop_ids, 6, logit_bias=no_stray_bytes)
+    (wanted,) = sampler.sample([result.labeller.prompt_ids(messages)], how)
     with serving(run, "--engine", engine, "--precision", "fp32") as (server, url, _):
         create = partial(openai_at(url).chat.completions.create, model="run", messages=messages, temperature=0)
-        first, again = (create(max_tokens=6, logprobs=True) for _ in range(2))
+        first, again = (create(max_tokens=6, logprobs=True, logit_bias=no_stray_bytes) for _ in range(2))
         assert first.choices[0].message.content == result.labeller.tokenizer.decode(wanted.tokens).strip()
         assert first.choices[0].logprobs.content[0].logprob == pytest.approx(wanted.log_probs[0], abs=0.02)
-        assert again.usage.prompt_tokens_details.cached_tokens == len(wanted.prompt) - 1
+        assert again.usage.prompt_tokens_details.cached_tokens == len(wanted.prompt) - (2 if engine == "mlx" else 1)
         assert create(logit_bias={"600": 100}).choices[0].finish_reason == "stop"
+        halves = result.labeller.tokenizer.encode("Ж", add_special_tokens=False)
+        in_two_tokens = {
+            "logit_bias": dict(zip(halves, (100, 70), strict=True)),
+            "extra_body": {"repetition_penalty": 100},
+        }
+        assert create(max_tokens=2, **in_two_tokens).choices[0].message.content == "Ж"
         children = psutil.Process(server.pid).children()
     assert not any(child.is_running() for child in children)

@@ -262,7 +262,8 @@ def test_the_command_needs_a_key_off_loopback_and_records_none(agent, tmp_path):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize("key", ["qwen35-4b", pytest.param("kimi-k2-thinking", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("key", ["qwen35-4b", "kimi-k2-thinking"])
 def test_a_newer_family_is_judged_and_served_in_its_own_syntax(key, cli, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", [{"messages": SESSION, "tools": TOOLS}])
     flags = ("--model", key, "--tiny", "--data", data, "--lr", 5e-3, "--max-steps", 100, "--lora-dropout", 0)

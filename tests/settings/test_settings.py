@@ -159,6 +159,7 @@ def test_missing_packages(train, monkeypatch):
 
 
 @pytest.mark.integration
+@pytest.mark.long
 def test_a_hub_that_cannot_be_reached(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -64,6 +64,7 @@ def with_trackers(tmp_path):
 
 
 @pytest.mark.integration
+@pytest.mark.long
 def test_a_resumed_run_goes_on_in_each_tracker_and_a_broken_one_costs_nothing(with_trackers, twin, rows_file, tmp_path):
     flags = ["train", "--base-model", twin, "--data", rows_file, "--quantization", "none", "--max-steps", 4]
     flags += ["--save-steps", 2, "--logging-steps", 1, "--report-to", "mlflow"]

@@ -93,6 +93,7 @@ def test_an_identity_run_goes_on_from_its_checkpoint(train, tmp_path):
     assert distance(weights_of(run), expected) < 1e-5 < distance(weights_of(run / "checkpoint-2"), expected)
 
 
+@pytest.mark.long
 def test_its_gpu_classes_take_our_arguments(train, rows_file, tmp_path):
     train("--data", rows_file, *EXACT, "--max-steps", 2, "--output-dir", "ours").succeeded()
     settings = record_of(tmp_path / "ours")["settings"] | {"backend": "unsloth", "output_dir": str(tmp_path / "run")}
