@@ -34,6 +34,18 @@ def create(path: Path, private: bool) -> IO[bytes]:
     return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if private else 0o666))
 
 
+def append_privately(path: Path, content: bytes) -> None:
+    """Whole, or not at all. If the file is new, it is its owner's alone."""
+    with open(path, "ab", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        size, rest = file.tell(), memoryview(content)
+        try:
+            while rest:
+                rest = rest[file.write(rest) :]
+        except OSError:
+            file.truncate(size)
+            raise
+
+
 def sync(path: Path) -> None:
     """A file's content, or a folder's names."""
     descriptor = os.open(path, os.O_RDONLY)

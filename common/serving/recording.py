@@ -10,7 +10,7 @@ from ..console import warn
 from ..dataset.clean.redaction import redact
 from ..dataset.conversation import map_strings
 from ..errors import UserError
-from ..storage import create
+from ..storage import append_privately, create
 from .exchange import Exchange
 
 _SESSION_HEADERS = ("x-claude-code-session-id", "session-id")  # Claude Code's, and Codex's
@@ -40,19 +40,8 @@ class Recorder:
         if key := self._key:
             row = map_strings(row, lambda text: text.replace(key, "<API_KEY>"))
         try:
-            self._append((json.dumps(redact(row)) + "\n").encode())
+            append_privately(self.path, (json.dumps(redact(row)) + "\n").encode())
         except OSError as error:
             warn(f"An exchange was answered and not recorded: cannot write {self.path} ({error.strerror}).")
         else:
             self.count += 1
-
-    def _append(self, line: bytes) -> None:
-        """Whole, or not at all."""
-        with open(self.path, "ab", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            size, rest = file.tell(), memoryview(line)
-            try:
-                while rest:
-                    rest = rest[file.write(rest) :]
-            except OSError:
-                file.truncate(size)
-                raise

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from ..dataset.conversation import Conversation, TokenSequence
 from ..dataset.read.logs.exchanges import joined
 from ..dataset.read.writing import as_row
-from ..storage import failed_write
+from ..storage import append_privately, failed_write
 
 Ending = Literal["finished", "cut off", "out of turns", "out of time", "out of context"]
 Row = dict[str, Any]
@@ -71,7 +71,6 @@ def append_rows(path: Path, rows: Iterable[Row]) -> None:
     """To a file that is its owner's alone, since tasks may be private."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path, "a", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write("".join(json.dumps(row) + "\n" for row in rows))
+        append_privately(path, "".join(json.dumps(row) + "\n" for row in rows).encode())
     except OSError as error:
         raise failed_write(path.parent, error) from error
