@@ -129,6 +129,8 @@ class Ranks:
             return [tree_map_only(torch.Tensor, torch.Tensor.cpu, value)]
         shapes = self.from_all(tree_map_only(torch.Tensor, partial(torch.empty_like, device="meta"), value))
         own = (leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor))
+        # One for all pieces: a finished broadcast may hold on to its tensor for a moment.
+        in_transit = torch.empty(_BYTES_IN_TRANSIT, dtype=torch.uint8, device=device)
 
         def transfer(sender: int, shape: torch.Tensor) -> torch.Tensor | None:
             sent = next(own).detach().flatten() if sender == self.rank else None
@@ -136,7 +138,7 @@ class Ranks:
             length = _BYTES_IN_TRANSIT // shape.element_size()
             for start in range(0, shape.numel(), length):
                 part = slice(start, min(start + length, shape.numel()))
-                piece = torch.empty(part.stop - start, dtype=shape.dtype, device=device)
+                piece = in_transit.view(shape.dtype)[: part.stop - start]
                 if sent is not None:
                     piece.copy_(sent[part])
                 torch.distributed.broadcast(piece, sender)

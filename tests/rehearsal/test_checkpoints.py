@@ -51,4 +51,4 @@ def test_no_card_needs_the_whole_optimizer_state(to_first, tmp_path):
     if to_first is gather_objects:
         assert on_first > whole
     else:
-        assert max(on_first, on_second) <= 2 * PIECE_BYTES
+        assert max(on_first, on_second) <= PIECE_BYTES
