@@ -17,6 +17,7 @@ from ..modeling import recurrence
 from ..modeling.attention import CpuKernel, PlainKernel
 from ..modeling.device import upload
 from ..modeling.kernels.cuda_attention import EfficientKernel, FlashKernel
+from ..planner.memory import QUERIES_PER_BLOCK
 from .prefix_cache import Node
 
 _KEYS_WORTH_A_KERNEL = {"cpu": 256, "cuda": 8192, "mps": 8192}  # fewer cost less to copy than the call does
@@ -187,10 +188,13 @@ class CachedPass:
         for span in self._prompts:
             rows, earlier = slice(start, start + len(span.tokens)), span.earlier_slots(window)
             blocks, rest = _unmasked_blocks(rows, earlier, like.device) if window is None else ([], earlier)
-            keys = np.concatenate([rest, span.slots])
-            distances = np.arange(len(rest), len(keys))[:, None] - np.arange(len(keys))
-            is_seen = (distances >= 0) & (distances < (window or len(keys)))
-            yield _Block(rows, upload(keys, like.device), _mask(is_seen[None], like))
+            size = QUERIES_PER_BLOCK[like.device.type]  # a kernel also computes the pairs that its mask hides
+            for first in range(0, len(span.tokens), size):
+                keys = np.concatenate([rest, span.slots[: first + size]])
+                distances = np.arange(len(rest) + first, len(keys))[:, None] - np.arange(len(keys))
+                is_seen = (distances >= 0) & (distances < (window or len(keys)))
+                queries = slice(start + first, start + first + len(is_seen))
+                yield _Block(queries, upload(keys, like.device), _mask(is_seen[None], like))
             yield from blocks
             start = rows.stop
 

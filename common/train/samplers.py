@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from ..errors import TrainingError, UserError
 from ..families import advice_for_targets
 from ..modeling.lora import saved_token_ids
-from ..planner.hardware import return_freed_memory
 from ..runs.run import SERVED_ADAPTERS
 from ..sampling.sampler import Sampler
 from ..sampling.vllm import VllmSampler
@@ -45,7 +44,6 @@ class OwnWeights:
                 return work(sampler)
             finally:
                 sampler.forget()  # the weights are about to change, and the step needs the room
-                return_freed_memory()
 
         return run
 

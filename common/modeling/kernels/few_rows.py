@@ -12,9 +12,10 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from ...patching import Patch
+from . import onednn
 
 MOST_ROWS = 128
-_MOST_ROWS_FOR_ONEDNN = 32  # it compiles a kernel for each number
+_MOST_ROWS_FOR_ONEDNN = 32  # it compiles and keeps code for each number
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
@@ -44,7 +45,7 @@ def _linear(
     rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
     columns = rows.T
     if len(rows) <= _MOST_ROWS_FOR_ONEDNN and _HAS_ONEDNN:
-        outputs = torch.ops.mkldnn._linear_pointwise(weight, rows, None, "none", [], "")
+        outputs = onednn.linear(weight, rows)
     else:
         outputs = torch.mm(weight, columns)
     if adapter:

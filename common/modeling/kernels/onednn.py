@@ -31,18 +31,22 @@ def product(first: Tensor, second: Tensor, total: Tensor | None = None) -> Tenso
     """As `device.multiply`."""
     if first.numel() * second.shape[1] < _LEAST_WORK or first.dtype != torch.float32:
         return multiply(first, second, total)
-    linear = torch.ops.mkldnn._linear_pointwise
+    if first.T.is_contiguous() and second.numel() < first.numel():  # only the second is read in either order
+        result = linear(second.T, first).T
+    else:
+        result = linear(first, _dense(second.T))
+    return result if total is None else total.add_(result)  # oneDNN's own addition is slower
+
+
+def linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.T`. oneDNN compiles code for each pair of shapes."""
     try:
-        if first.T.is_contiguous() and second.numel() < first.numel():  # only the second is read in either order
-            result = linear(second.T, first, None, "none", [], "").T
-        else:
-            result = linear(first, _dense(second.T), None, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
     except RuntimeError as error:
         if "could not create a primitive" not in str(error):
             raise
         _warn_of_no_code()
-        return multiply(first, second, total)
-    return result if total is None else total.add_(result)  # oneDNN's own addition is slower
+        return inputs @ weight.T
 
 
 @cache
