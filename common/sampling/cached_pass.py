@@ -1,8 +1,9 @@
 """One forward pass over the cache: a token from each live leaf, and some parts of prompts.
 
-Keys that several leaves share are read once for all of them. The few others are gathered into one padded batch.
+Keys that several leaves share are read once for all of them. The few others are gathered into a padded batch.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from ..planner.memory import QUERIES_PER_BLOCK
 from .prefix_cache import Node
 
 _KEYS_WORTH_A_KERNEL = {"cpu": 256, "cuda": 8192, "mps": 8192}  # fewer cost less to copy than the call does
+_LEAVES_A_BUNDLE = 8
 _FIRST_SLOTS, _WIDEST_FLASH_HEAD = 1024, 256
 _NONE = np.empty(0, dtype=np.int64)
 
@@ -71,7 +73,7 @@ class _Block(NamedTuple):
 
     rows: slice
     keys: slice | Tensor
-    mask: Tensor | None = None  # (batch, 1, queries, keys); a batch has one leaf in each row
+    mask: Tensor | None = None  # (batch, 1, queries, keys); each row of a batch has its own keys
 
 
 class CachedPass:
@@ -152,20 +154,15 @@ class CachedPass:
         return output.flatten(1, 2).to(query.dtype)
 
     def _blocks_of_leaves(self, window: int | None, like: Tensor) -> Iterator[_Block]:
-        if not self._leaves:
-            return
         gathered, blocks = [[leaf.slots] for leaf in self._leaves], []
         for rows, slots in self._slots_by_leaves(window).items():
-            own_blocks, rest = _unmasked_blocks(slice(rows.start, rows.stop), slots, like.device)
+            copies = math.ceil(len(rows) / _LEAVES_A_BUNDLE)
+            own_blocks, rest = _unmasked_blocks(slice(rows.start, rows.stop), slots, copies, like.device)
             blocks += own_blocks
             for row in rows:
                 gathered[row].append(rest)
-        keys = [np.concatenate(each) for each in gathered]
-        lengths = np.array([len(each) for each in keys])
-        is_seen = np.arange(lengths.max()) < lengths[:, None]
-        padded = np.full(is_seen.shape, self._slots[0])  # an unwritten slot may hold NaN, which no mask hides
-        padded[is_seen] = np.concatenate(keys)
-        yield _Block(slice(0, len(keys)), upload(padded.flatten(), like.device), _mask(is_seen[:, None], like))
+        if gathered:
+            yield from _bundled_blocks([np.concatenate(each) for each in gathered], like)
         yield from blocks
 
     def _slots_by_leaves(self, window: int | None) -> dict[range, Indices]:
@@ -187,8 +184,9 @@ class CachedPass:
         start = len(self._leaves)
         for span in self._prompts:
             rows, earlier = slice(start, start + len(span.tokens)), span.earlier_slots(window)
-            blocks, rest = _unmasked_blocks(rows, earlier, like.device) if window is None else ([], earlier)
             size = QUERIES_PER_BLOCK[like.device.type]  # a kernel also computes the pairs that its mask hides
+            copies = math.ceil(len(span.tokens) / size)
+            blocks, rest = _unmasked_blocks(rows, earlier, copies, like.device) if window is None else ([], earlier)
             for first in range(0, len(span.tokens), size):
                 keys = np.concatenate([rest, span.slots[: first + size]])
                 distances = np.arange(len(rest) + first, len(keys))[:, None] - np.arange(len(keys))
@@ -199,8 +197,30 @@ class CachedPass:
             start = rows.stop
 
 
-def _unmasked_blocks(rows: slice, slots: Indices, device: torch.device) -> tuple[list[_Block], Indices]:
-    """Blocks for the keys that all these rows see, and those that are too few for one. Long runs are read in place."""
+def _bundled_blocks(keys: list[Indices], like: Tensor) -> Iterator[_Block]:
+    """From each leaf's slots. If neighbours see many of the same, as a draft's tokens do, a bundle has one copy."""
+    slots = np.concatenate(keys)
+    size = _LEAVES_A_BUNDLE if len(slots) >= 2 * len(np.unique(slots)) else 1
+    in_full_bundles = len(keys) // size * size
+    for rows in (range(in_full_bundles), range(in_full_bundles, len(keys))):
+        if not rows:
+            continue
+        bundles = [keys[first : first + size] for first in rows[::size]]
+        unions = [np.unique(np.concatenate(bundle)) for bundle in bundles]
+        padded = np.full((len(unions), max(map(len, unions))), slots[0])  # an unwritten slot may hold NaN
+        is_seen = np.zeros((len(unions), len(bundles[0]), padded.shape[1]), dtype=np.bool_)
+        for number, (bundle, union) in enumerate(zip(bundles, unions, strict=True)):
+            padded[number, : len(union)] = union
+            for row, own in enumerate(bundle):
+                is_seen[number, row, union.searchsorted(own)] = True
+        yield _Block(slice(rows.start, rows.stop), upload(padded.flatten(), like.device), _mask(is_seen, like))
+
+
+def _unmasked_blocks(rows: slice, slots: Indices, copies: int, device: torch.device) -> tuple[list[_Block], Indices]:
+    """Blocks for the keys that all these rows see, and those that are too few for one. Long runs are read in place.
+
+    Masked blocks would gather so many `copies` of the keys that are left.
+    """
     least = _KEYS_WORTH_A_KERNEL[device.type]
     blocks = []
     if len(slots) >= least:
@@ -210,7 +230,7 @@ def _unmasked_blocks(rows: slice, slots: Indices, device: torch.device) -> tuple
         for first, length in zip(slots[bounds[:-1]][lengths >= least], lengths[lengths >= least], strict=True):
             blocks.append(_Block(rows, slice(int(first), int(first + length))))
         slots = slots[np.repeat(lengths < least, lengths)]
-    if len(slots) * (rows.stop - rows.start) >= least:
+    if len(slots) * copies >= least:
         return [*blocks, _Block(rows, upload(slots, device))], _NONE
     return blocks, slots
 

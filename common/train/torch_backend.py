@@ -38,7 +38,7 @@ from ..modeling.spill import open_spill
 from ..modeling.tiles import in_tiles
 from ..modeling.weight_files import WeightFiles
 from ..modeling.weight_mapping import MappedWeights
-from ..patching import patched
+from ..patching import Patch, patched
 from ..planner.cache import CACHE_SHARE
 from ..planner.hardware import keep_freed_memory, return_freed_memory
 from ..planner.memory import Layout
@@ -284,10 +284,13 @@ class TorchBackend(Backend):
             try:
                 if reason := ruled_out_by_config(self.model, context):
                     raise TreeUnsupported(reason)
-                return TreeSampler(engine, context, CACHE_SHARE * free_bytes, self.kernels.patches_for_sampling)
+                return TreeSampler(engine, context, CACHE_SHARE * free_bytes, self._patches_for_sampling)
             except TreeUnsupported as reason:
                 warn(f"Answers cannot share a cache on this model, since {reason}. Each prompt is computed anew.")
         return StockSampler(engine.infer, context, ranks.from_first if self._sharding.is_in_step else list)
+
+    def _patches_for_sampling(self, tokens: int) -> list[Patch]:
+        return self.kernels.patches_for_sampling(tokens, is_adapted=self._side == "tuned")
 
     def logits(self, answered: Sequence[tuple[list[int], list[int]]]) -> list[Tensor]:
         """For each prompt and its answer, those of the answer's tokens; in fp32 on the CPU."""

@@ -19,15 +19,15 @@ _MOST_ROWS_FOR_ONEDNN = 32  # it compiles and keeps code for each number
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
-def swaps(model: nn.Module) -> list[Patch]:
-    """For each plain linear layer in fp32, with its adapter if it has one."""
+def swaps(model: nn.Module, with_adapters: bool) -> list[Patch]:
+    """For each plain linear layer in fp32."""
     found: list[Patch] = []
     adapters = [module for module in model.modules() if isinstance(module, LoraLayer)]
     inside_adapters = {inner for adapter in adapters for inner in adapter.modules() if inner is not adapter}
     for path, layer in model.named_modules():
         base = layer.base_layer if isinstance(layer, LoraLayer) else layer
         if type(base) is nn.Linear and base.weight.dtype == torch.float32 and layer not in inside_adapters:
-            forward = partial(_linear, base.weight, base.bias, _adapter_of(layer))
+            forward = partial(_linear, base.weight, base.bias, _adapter_of(layer) if with_adapters else None)
             is_only_gated = path.endswith((".gate_proj", ".up_proj"))  # which any order in memory suits
             found.append((layer, "forward", forward if is_only_gated else partial(_contiguous, forward)))
     return found

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -50,6 +50,7 @@ class Kernels:
         self.softmax: Callable[..., Any] = softmax_with_log_sums
         self.product: Product = multiply
         self._has_flex = False
+        self._few_rows = cache(partial(few_rows.swaps, model))
         if layout.packing == "tree" and compute.device.type == "cuda" and settings.use_flash_attention:
             self._swap_block_attention()
         if layout.packing == "tree" and compute.device.type == "cuda":
@@ -89,16 +90,13 @@ class Kernels:
             return [*self._swaps, (attention, "attend", partial(flex.attend, min(pack_tokens, MOST_PADDED_TOKENS)))]
         return self._swaps
 
-    def patches_for_sampling(self, tokens: int) -> list[Patch]:
-        """For a pass of the sampler with so many tokens."""
-        return self._few_rows if tokens <= few_rows.MOST_ROWS and self._few_rows else self._swaps
-
-    @cached_property
-    def _few_rows(self) -> list[Patch]:
+    def patches_for_sampling(self, tokens: int, is_adapted: bool) -> list[Patch]:
+        """For a pass of the sampler with so many tokens. Unless it `is_adapted`, an adapter is known to add nothing."""
         is_on_a_cpu = self._compute.device.type == "cpu" and self._compute.precision == "fp32"
-        if not is_on_a_cpu or self._level == "stock" or self._layout.parallelism.splits_weights:
-            return []
-        return few_rows.swaps(self._model)
+        suits_few_rows = is_on_a_cpu and self._level != "stock" and not self._layout.parallelism.splits_weights
+        if suits_few_rows and tokens <= few_rows.MOST_ROWS:
+            return self._few_rows(is_adapted) or self._swaps
+        return self._swaps
 
     def _checked(
         self, name: str, kind: object, why_not: Callable[[Pointwise], str | None], forms: Sequence[bool] = _EITHER
