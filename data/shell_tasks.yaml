@@ -1,24 +1,29 @@
 # The kinds of the generated shell tasks, and the words that fill {a} to {h}. Model-written.
 # `changes` gives each file's text afterwards: null is a file that is gone, and a name that ends in / is a folder.
+# `reworded` is the instruction of a demonstration: like real logs, those show similar work, and not the tasks themselves.
 kinds:
   rename:
     instruction: Rename {a}.txt to {b}.txt.
+    reworded: Change the name of the file {a}.txt to {b}.txt.
     files: {"{a}.txt": "{c}", "{d}.txt": "{e}"}
     solution: ["mv {a}.txt {b}.txt"]
     changes: {"{a}.txt": null, "{b}.txt": "{c}"}
   # The rest need a look before the action.
   delete-named:
     instruction: Read {a}.txt, and remove the file that it names.
+    reworded: "{a}.txt holds the name of a file. Delete that file."
     files: {"{a}.txt": "{b}.dat", "{b}.dat": "{c}", "{d}.dat": "{e}", "{f}.dat": "{g}"}
     solution: ["cat {a}.txt", "rm {b}.dat"]
     changes: {"{b}.dat": null}
   folder-named:
     instruction: Read {a}.txt, and make a folder called what it says.
+    reworded: "{a}.txt holds a name. Make a folder with that name."
     files: {"{a}.txt": "{b}", "{c}.txt": "{d}"}
     solution: ["cat {a}.txt", "mkdir {b}"]
     changes: {"{b}/": ""}
   file-named:
     instruction: Read {a}.txt, and touch a file called what it says.
+    reworded: "{a}.txt holds a name. Create an empty file with that name."
     files: {"{a}.txt": "{b}.log", "{c}.txt": "{d}.log"}
     solution: ["cat {a}.txt", "touch {b}.log"]
     changes: {"{b}.log": ""}

@@ -24,7 +24,7 @@ from .flags import training_flags
 from .train import train
 
 RECIPE = SMALL_RUN | {"chat_template": "chatml-tools", "output_dir": "output/demo-tasks"}
-ON_TASKS = {"max_steps": 18, "max_turns": 3, "max_new_tokens": 40}
+ON_TASKS = {"max_turns": 3, "max_new_tokens": 40}
 _ON_DEMONSTRATIONS = {"max_steps": 8, "batch_size": 2, "lr": 1e-3, "val_split": 0.0, "schedule": "constant"}
 _TASKS, _HELD_OUT, _DEMONSTRATED = 112, 52, 8
 _OF_BOTH_RUNS = ("base_model", "model", "tiny", "seed", "overwrite", "chat_template", "report_to", "precision")
@@ -34,13 +34,17 @@ def main(argv: list[str], description: str) -> None:
     flags = training_flags("zen-trainer demo-tasks", description, argv)
     settings = resolve(RECIPE, {"tasks": "generated", **ON_TASKS, **flags})
     name = settings.output_dir.resolve()
+    demonstrated = settings.tasks
     if "tasks" not in flags:
-        settings = settings.replace(tasks=Path(f"{name}-data-{settings.seed}"))
+        generated, demonstrated = Path(f"{name}-data-{settings.seed}"), Path(f"{name}-demonstrated")
         with explaining_failed_writes(name.parent):
-            write_shell_tasks(Path(str(settings.tasks)), settings.seed, _TASKS, _HELD_OUT)
-        say(f"The generated tasks are in {settings.tasks}")
+            write_shell_tasks(generated, settings.seed, _TASKS, _HELD_OUT)
+            write_shell_tasks(demonstrated, settings.seed, _DEMONSTRATED, 0, wording="reworded")
+        settings = settings.replace(tasks=generated)
+        say(f"The generated tasks are in {generated}")
+    assert demonstrated
     if not (settings.from_run or settings.dry_run):
-        settings = settings.replace(from_run=_learn_the_form(settings, flags))
+        settings = settings.replace(from_run=_learn_the_form(demonstrated, settings, flags))
         say("\nNow it learns from the rewards of its own tries.")
     given = {"tasks": settings.tasks, **ON_TASKS, **flags} | (
         {"from_run": settings.from_run} if settings.from_run else {}
@@ -62,10 +66,9 @@ def main(argv: list[str], description: str) -> None:
     say(f"To serve it: zen-trainer serve {shlex.quote(str(settings.output_dir))}")
 
 
-def _learn_the_form(settings: Settings, flags: dict[str, Any]) -> Path:
+def _learn_the_form(demonstrated: Path, settings: Settings, flags: dict[str, Any]) -> Path:
     """The base hardly ever writes a call, so its tries would all fail alike. Returns the run on demonstrations."""
-    assert settings.tasks
-    name, tasks = settings.output_dir.resolve(), read_tasks(settings.tasks)["train"][:_DEMONSTRATED]
+    name, tasks = settings.output_dir.resolve(), read_tasks(demonstrated)["train"][:_DEMONSTRATED]
     sandboxes, rows = Sandboxes(tasks, settings), Path(f"{name}-demonstrations.jsonl")
     write_conversations(rows, (_demonstration(task, sandboxes) for task in tasks), private=False)
     say(f"First it trains on {len(tasks)} demonstrations, which are in {rows}")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..console import counted, progress, say, warn
+from ..console import counted, say, warn
 from ..dataset.order import shuffled
 from ..dataset.read.sources import SPLITS, split_named
 from ..errors import TrainingError, UserError
@@ -26,10 +26,10 @@ from ..settings.validation import validate_tasks
 from ..storage import explaining_failed_writes, replace_text
 from ..tasks.models import with_a_place_for_tools
 from ..tasks.rewards import split_reference
-from ..tasks.running import Runner, jobs_for
+from ..tasks.running import Job, Runner, jobs_for
 from ..tasks.splits import split_tasks
 from ..tasks.task import Task, digest_of, read_tasks
-from ..tasks.tries import Row, Try, append_rows, is_solved
+from ..tasks.tries import Row, append_rows, is_solved
 
 _Z, _USUAL_TRIES = 1.96, 4
 _AS_IN_THE_RUN = ("agent", "max_turns", "max_new_tokens", "temperature")  # none of which opens the sandbox
@@ -116,19 +116,10 @@ class TaskTrial:
                 by_task[name][side] = _counts(own)
         return found | {"count": len(self._tasks), "by_task": list(by_task.values()), "files": self.files}
 
-    def _run(self, side: Side, models: LoadedModels, jobs: list[Any], path: Path) -> None:
+    def _run(self, side: Side, models: LoadedModels, jobs: list[Job], path: Path) -> None:
         model = ServedModel(side, self._labeller, models[side].sampler, self._result.was_trained_to_think)
         say(f"The {side} model tries {counted(len(self._tasks), 'task')} ({len(jobs):,} tries).")
-        with progress(len(jobs), "tries") as update:
-            done = 0
-
-            def keep(attempt: Try) -> None:
-                nonlocal done
-                append_rows(path, attempt.rows(side=side))
-                done += 1
-                update(done)
-
-            self._runner.run(model, jobs, keep)
+        self._runner.run_with_progress(model, jobs, lambda attempt: append_rows(path, attempt.rows(side=side)))
 
     def _digest(self, fingerprint: Any) -> str:
         """Of all that a try depends on."""

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from ..console import progress
 from ..dataset.conversation import BadRow
 from ..errors import UserError
 from ..serving.api import PromptTooLong
@@ -90,6 +91,22 @@ class Runner:
                         for attempt in self._rewarded(work.task, unrewarded.pop(work.task)):
                             take(attempt)
         return tries
+
+    def run_with_progress(
+        self, model: ServedModel, jobs: Sequence[Job], take: Callable[[Try], None] = lambda _: None
+    ) -> list[Try]:
+        """As `run`. The time left takes the tries that are under way for half done."""
+        done = 0
+        with progress(len(jobs), "tries") as update:
+
+            def count(attempt: Try) -> None:
+                nonlocal done
+                take(attempt)
+                done += 1
+                under_way = min(self.settings.tries_at_once, len(jobs) - done)
+                update(done, (done + under_way / 2) / len(jobs))
+
+            return self.run(model, jobs, count)
 
     def stop(self) -> None:
         """For good, from another thread. What `run` then returns is incomplete."""

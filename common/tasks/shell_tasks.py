@@ -36,8 +36,11 @@ if [ "$found" = "$(< /tests/expected.txt)" ]; then echo 1; else echo 0; fi > /lo
 """
 
 
-def write_shell_tasks(folder: Path, seed: int, train: int, validation: int) -> None:
-    """Into `train/` and `validation/`, with the kinds in turn. It replaces the folder."""
+def write_shell_tasks(folder: Path, seed: int, train: int, validation: int, wording: str = "instruction") -> None:
+    """Into `train/` and `validation/`, with the kinds in turn. It replaces the folder.
+
+    `wording` is the field of a kind that its instruction is made from.
+    """
     recipe = YAML(typ="safe", pure=True).load(bundled_file("shell_tasks.yaml"))
     dice, kinds = random.Random(seed), list(recipe["kinds"].items())
     words = dice.sample(recipe["words"].split(), len(recipe["words"].split()))
@@ -47,7 +50,8 @@ def write_shell_tasks(folder: Path, seed: int, train: int, validation: int) -> N
             for number in range(count):
                 kind, template = kinds[number % len(kinds)]
                 values = dict(zip("abcdefgh", dice.sample(own_words, 8), strict=True))
-                _write_task(made / split / f"{number:04}-{kind}", kind, template, values)
+                worded = template | {"instruction": template[wording]}
+                _write_task(made / split / f"{number:04}-{kind}", kind, worded, values)
         remove(folder)
 
 

@@ -7,7 +7,7 @@ from itertools import chain
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from ..console import counted, warn
+from ..console import counted, say, warn
 from ..dataset.conversation import Batch
 from ..dataset.order import epoch_order
 from ..dataset.read.sources import Split
@@ -71,7 +71,8 @@ class TaskBatches:
         """One sampled try and one greedy one at each held-out task, with the same seeds at every step."""
         if not (tasks := self._prepared.tasks[split]):
             return {}
-        own = self._start(0, tasks, 1, weights_of=step, with_greedy=True)()
+        say(f"Trying {counted(len(tasks), f'{split} task')}, sampled and greedy.")
+        own = self._start(0, tasks, 1, weights_of=step, is_held_out=True)()
         tries = list(chain(*self._gathered(own, tasks, f"{split}/step-{step:05}.jsonl", step)))
         sampled, greedy = (_rewards(each for each in tries if each.is_greedy == kind) for kind in (False, True))
         scores = {"broken_tries": sum(bool(attempt.broken) for attempt in tries)}
@@ -109,17 +110,16 @@ class TaskBatches:
         return [tasks[number] for number in epoch_order(len(tasks), self._settings.seed, epoch)[within * size :][:size]]
 
     def _start(
-        self, step: int, tasks: list[Task], tries: int, weights_of: int | None = None, with_greedy: bool = False
+        self, step: int, tasks: list[Task], tries: int, weights_of: int | None = None, is_held_out: bool = False
     ) -> Awaited:
         """Returns a function that gives this rank's tries. They sample from the weights as they are now."""
         own = tasks[self._ranks.rank :: self._ranks.count]
-        jobs: list[Job] = jobs_for(own, tries, [self._settings.seed, step], with_greedy)
+        jobs: list[Job] = jobs_for(own, tries, [self._settings.seed, step], with_greedy=is_held_out)
 
         def run(sampler: Sampler) -> list[Try]:
             sampler.context = min(sampler.context, self._settings.max_seq_length)
-            return self._runner.run(
-                ServedModel("model", self._prepared.data.labeller, sampler, self._prepared.thinks), jobs
-            )
+            model = ServedModel("model", self._prepared.data.labeller, sampler, self._prepared.thinks)
+            return self._runner.run_with_progress(model, jobs) if is_held_out else self._runner.run(model, jobs)
 
         return self._sampling.start(run, step - 1 if weights_of is None else weights_of)
 

@@ -88,6 +88,9 @@ def test_the_generated_tasks_are_seeded_sound_and_held_out_by_their_words(cli, t
     assert contents(tmp_path / "first") == contents(tmp_path / "again") != contents(tmp_path / "other")
     trained, held = ({path.stem for path in tmp_path.glob(f"first/{split}/*/*/files/*")} for split in ("train", "val*"))
     assert held and not held & trained
+    write_shell_tasks(tmp_path / "reworded", 1, 24, 8, wording="reworded")
+    first, reworded = contents(tmp_path / "first"), contents(tmp_path / "reworded")
+    assert {name for name in first if first[name] != reworded[name]} == {n for n in first if "instruction" in str(n)}
     assert "8 of 8 tasks passed" in cli("check-tasks", "first/validation").succeeded().out
 
 
