@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -244,10 +245,15 @@ def _limits(sections: dict[str, Any]) -> Limits:
 
 def _read_prompts(path: Path) -> dict[Split, list[Any]]:
     tasks: dict[Split, list[Any]] = {split: [] for split in SPLITS}
+    places = Counter[str]()
     for source in find_sources([str(path)]):
         for line, row in read_rows(source.path, ("prompt",), warn):
+            # Tries are grouped by name. A JSON list may have one line, and files in two folders the same name.
+            place = f"{source.path.name}:{line}"
+            places[place] += 1
+            name = place if places[place] == 1 else f"{place}#{places[place]}"
             try:
-                tasks[source.split].append(_prompt_task(row, f"{source.path.name}:{line}"))
+                tasks[source.split].append(_prompt_task(row, name))
             except BadRow as error:
                 raise UserError(f"{place_in(source.path, line)}: {error}. Check --tasks.") from error
             if sum(map(len, tasks.values())) > MOST_ROWS:

@@ -42,6 +42,8 @@ def small_blocks(monkeypatch):
     """So that short prompts take several passes, and every kind of block."""
     monkeypatch.setitem(cached_pass._KEYS_WORTH_A_KERNEL, "cpu", 16)
     monkeypatch.setitem(tree._PROMPT_TOKENS_A_PASS, "cpu", 48)
+    monkeypatch.setitem(cached_pass.QUERIES_PER_BLOCK, "cpu", 20)
+    monkeypatch.setattr(cached_pass, "_LEAVES_A_BUNDLE", 3)
 
 
 @pytest.mark.parametrize("key", ONE_KEY_FOR_EACH_BASE)

@@ -122,3 +122,11 @@ def test_a_reward_function_is_called_as_trl_calls_it_and_no_reward_is_no_zero(tm
         RewardFunction("rewards.py:gives_one", tasks).rewards(tasks[0], ["a"], [[1]])
     with pytest.raises(UserError, match="line 2.*no prompt"):
         read_tasks(write_rows(rows, [{"prompt": "Hi"}, {"prompt": " "}]))
+
+
+def test_rows_on_one_line_or_in_files_of_one_name_are_tasks_apart(tmp_path):
+    for folder in ("rows/first", "rows/second"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "all.json").write_text('[{"prompt": "a"}, {"prompt": "b"}]')
+    names = [task.name for task in read_tasks(tmp_path / "rows")["train"]]
+    assert names == ["all.json:1", "all.json:1#2", "all.json:1#3", "all.json:1#4"]
