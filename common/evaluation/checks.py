@@ -55,7 +55,7 @@ CHECKS = {
         "Mean reward on tasks",
         "above the base's, by more than {:g}",
         0.0,
-        "It finishes no more tasks than its base. Open its tries in the report; train on good tries, or with --tasks.",
+        "Its mean reward is no higher than its base's. Open its tries in the report; train for more steps on rewards.",
     ),
     "loss": Check(
         "Held-out loss",

@@ -25,10 +25,9 @@ from ..settings.schema import TaskSettings
 from ..settings.validation import validate_tasks
 from ..storage import explaining_failed_writes, replace_text
 from ..tasks.models import with_a_place_for_tools
-from ..tasks.rewards import split_reference
 from ..tasks.running import Job, Runner, jobs_for
 from ..tasks.splits import split_tasks
-from ..tasks.task import Task, digest_of, read_tasks
+from ..tasks.task import PromptTask, Task, digest_of, read_tasks
 from ..tasks.tries import Row, append_rows, is_solved
 
 _Z, _USUAL_TRIES = 1.96, 4
@@ -90,11 +89,14 @@ class TaskTrial:
             say(f"{len(done):,} of the {side} model's {len(every_job):,} tries are known from before.")
         if jobs:
             self._run(side, models, jobs, path)
-        if side == "base":
-            with explaining_failed_writes(self.folder):
-                replace_text(self.folder / name, path.read_text(), private=True)
-        self.files[side] = name
-        self.rows[side] = [row for row in map(json.loads, path.read_text().splitlines()) if "calls" in row]
+        rows = list(map(json.loads, path.read_text().splitlines()))
+        if done:
+            by_task = _by_task(rows)
+            for task in self._tasks:
+                if isinstance(task, PromptTask):
+                    self._runner.reward_again(task, by_task[task.name])
+        _replace_rows(self.folder / name, rows)
+        self.files[side], self.rows[side] = name, [row for row in rows if "calls" in row]
         reasons = Counter(row["broken"] for row in self.rows[side] if row["broken"])
         if not (rewards := [row["reward"] for row in self.rows[side] if not (row["broken"] or row["greedy"])]):
             raise TrainingError(
@@ -122,11 +124,10 @@ class TaskTrial:
         self._runner.run_with_progress(model, jobs, lambda attempt: append_rows(path, attempt.rows(side=side)))
 
     def _digest(self, fingerprint: Any) -> str:
-        """Of all that a try depends on."""
-        settings = self._settings.model_dump(mode="json", exclude={"tasks", "tries_at_once", "sampler_url"})
-        reward = split_reference(self._settings.reward)[0].read_bytes().hex() if self._settings.reward else None
+        """Of all that a try depends on, but for a reward function, which is asked anew."""
+        settings = self._settings.model_dump(mode="json", exclude={"tasks", "reward", "tries_at_once", "sampler_url"})
         model = [fingerprint, self._labeller.tokenizer.chat_template, self._result.was_trained_to_think]
-        return xxhash.xxh3_64_hexdigest(json.dumps([model, settings, reward, digest_of(self._tasks)]).encode())
+        return xxhash.xxh3_64_hexdigest(json.dumps([model, settings, digest_of(self._tasks)]).encode())
 
 
 def _resumed(path: Path) -> list[Row]:
@@ -137,9 +138,13 @@ def _resumed(path: Path) -> list[Row]:
         rows = [row for row in map(json.loads, path.read_text().split("\n")[:-1]) if not row["broken"]]
     except (ValueError, LookupError, TypeError) as error:
         raise UserError(f"{path} is damaged. Remove it, and its tries are made again.") from error
+    _replace_rows(path, rows)
+    return rows
+
+
+def _replace_rows(path: Path, rows: list[Row]) -> None:
     with explaining_failed_writes(path.parent):
         replace_text(path, "".join(json.dumps(row) + "\n" for row in rows), private=True)
-    return rows
 
 
 def _counts(rows: list[Row]) -> dict[str, Any]:

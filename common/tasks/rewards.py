@@ -51,7 +51,10 @@ class RewardFunction:
                 return [self.rewards(task, [text], [own])[0] for text, own in zip(texts, ids, strict=True)]
             return [NoReward(f"the reward function raised {_described(error, self.path)}")]
         if isinstance(found, str) or not hasattr(found, "__len__") or len(found) != len(texts):
-            raise UserError(f"The reward function must return a list with a number for each completion: {found!r:.80}")
+            raise UserError(
+                "The reward function must return a list with a number for each completion. "
+                f"It was given {len(texts)}, and returned {found!r:.80}"
+            )
         return list(map(_checked, found))
 
 
@@ -90,4 +93,4 @@ def _checked(reward: Any) -> float | NoReward:
 
 def _described(error: Exception, path: Path) -> str:
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-    return f"{type(error).__name__}{f' on line {lines[-1]}' if lines else ''}: {first_line(error):.200}"
+    return f"{type(error).__name__}{f' in {path.name}, line {lines[-1]}' if lines else ''}: {first_line(error):.200}"

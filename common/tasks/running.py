@@ -20,7 +20,7 @@ from .rewards import NoReward, RewardFunction
 from .sandboxes import Sandboxes
 from .sandboxes.sandbox import Broken, Sandbox
 from .task import HarborTask, PromptTask, Task
-from .tries import Try
+from .tries import Row, Try
 
 _SECONDS_A_LOOK, _SECONDS_TO_WAIT_FOR_WORK = 0.002, 0.02
 _FILES_A_TRY = 16
@@ -67,7 +67,7 @@ class Runner:
         """The tries, in the order of their jobs. `take` gets each as it ends, in this thread."""
         tries = [Try(job.task.name, job.number, job.is_greedy) for job in jobs]
         waiting, working = deque(zip(jobs, tries, strict=True)), dict[Future[None], _Working]()
-        unrewarded: dict[Task, list[_Working]] = {}
+        unrewarded: dict[Task, list[Try]] = {}
         left = Counter(job.task for job in jobs)
         with ThreadPoolExecutor(self.settings.tries_at_once) as threads, _stopping(working):
             seconds_a_step = 0.0
@@ -86,7 +86,7 @@ class Runner:
                     if isinstance(work.task, HarborTask):
                         take(work.policy.attempt)
                         continue
-                    unrewarded.setdefault(work.task, []).append(work)
+                    unrewarded.setdefault(work.task, []).append(work.policy.attempt)
                     if len(unrewarded[work.task]) == left[work.task]:
                         for attempt in self._rewarded(work.task, unrewarded.pop(work.task)):
                             take(attempt)
@@ -108,6 +108,14 @@ class Runner:
 
             return self.run(model, jobs, count)
 
+    def reward_again(self, task: PromptTask, rows: list[Row]) -> None:
+        """Updates the kept rows of a task's tries. A reward function's result may go by any file or service."""
+        answered = sorted((row for row in rows if row["calls"]), key=lambda row: (row["greedy"], row["try"]))
+        if answered:
+            texts, ids = [row["answer_text"] for row in answered], [row["calls"][0]["ids"] for row in answered]
+            for row, outcome in zip(answered, self._reward.rewards(task, texts, ids), strict=True):
+                row["reward"], row["broken"] = _reward_or_reason(outcome)
+
     def stop(self) -> None:
         """For good, from another thread. What `run` then returns is incomplete."""
         self._is_stopped = True
@@ -117,7 +125,7 @@ class Runner:
         try:
             if isinstance(work.task, PromptTask):
                 reply = policy.ask({**work.task.conversation, "messages": list(work.task.conversation["messages"])})
-                attempt.ending, work.text = "cut off" if reply.was_cut_off else "finished", reply.whole_text
+                attempt.ending, attempt.answer_text = "cut off" if reply.was_cut_off else "finished", reply.whole_text
                 return
             with self.sandboxes.new(work.task) as work.sandbox:
                 if policy.is_stopped:
@@ -131,16 +139,17 @@ class Runner:
         except (Broken, BadRow, PromptTooLong) as error:
             attempt.broken = str(error)
 
-    def _rewarded(self, task: PromptTask, works: list["_Working"]) -> list[Try]:
-        works.sort(key=lambda work: (work.policy.attempt.is_greedy, work.policy.attempt.number))
-        if answered := [work for work in works if not work.policy.attempt.broken]:
-            ids = [work.policy.attempt.calls[0].tokens for work in answered]
-            for work, reward in zip(answered, self._reward.rewards(task, [w.text for w in answered], ids), strict=True):
-                if isinstance(reward, NoReward):
-                    work.policy.attempt.broken = str(reward)
-                else:
-                    work.policy.attempt.reward = reward
-        return [work.policy.attempt for work in works]
+    def _rewarded(self, task: PromptTask, tries: list[Try]) -> list[Try]:
+        tries.sort(key=lambda attempt: (attempt.is_greedy, attempt.number))
+        if answered := [attempt for attempt in tries if not attempt.broken]:
+            texts, ids = [each.answer_text for each in answered], [each.calls[0].tokens for each in answered]
+            for attempt, outcome in zip(answered, self._reward.rewards(task, texts, ids), strict=True):
+                attempt.reward, attempt.broken = _reward_or_reason(outcome)
+        return tries
+
+
+def _reward_or_reason(outcome: float | NoReward) -> tuple[float | None, str | None]:
+    return (None, str(outcome)) if isinstance(outcome, NoReward) else (outcome, None)
 
 
 class _Working:
@@ -149,7 +158,6 @@ class _Working:
     def __init__(self, task: Task, policy: Policy) -> None:
         self.task, self.policy = task, policy
         self.sandbox: Sandbox | None = None
-        self.text = ""  # of a row's answer
         self._idle_since: float | None = None
 
     def seconds_without_the_model(self) -> float | None:

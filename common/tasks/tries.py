@@ -41,6 +41,7 @@ class Try:
     reward: float | None = None
     broken: str | None = None
     test_output: str = ""
+    answer_text: str = ""  # at a row, as its reward function gets it
 
     @property
     def ran_out(self) -> bool:
@@ -52,7 +53,8 @@ class Try:
         own |= {"broken": self.broken, "ending": self.ending}
         conversations = joined([{**each, "messages": list(each["messages"])} for each in self.conversations], Counter())
         first, *others = [own | as_row(each) for each in conversations or [Conversation(messages=[])]]
-        return [first | {"test_output": self.test_output, "calls": list(self._stored_calls())}, *others]
+        first |= {"test_output": self.test_output, "answer_text": self.answer_text, "calls": list(self._stored_calls())}
+        return [first, *others]
 
     def _stored_calls(self) -> Iterator[Row]:
         """A prompt is the first `kept` ids of the call before it, prompt and answer, and then its own `prompt_ids`."""

@@ -59,8 +59,10 @@ class PreparedTasks(PreparedData):
             settings = settings.replace(chat_template=Path(own.bundled_template))
         _ = labeller.template  # tries need one, and it is saved with the result
         self.settings, self.data = settings, TrainingData(corpus, labeller, settings)
-        earlier = finished_record(settings.from_run)["data"]["notes"] if settings.from_run else {}
-        self.thinks = WITH_REASONING in earlier
+        earlier = finished_record(settings.from_run)["data"] if settings.from_run else {"notes": {}}
+        self.thinks = WITH_REASONING in earlier["notes"]
+        # --from a run on these tasks goes on in their order, or short runs would each try the same few.
+        self.earlier_steps: int = earlier["steps_on_tasks"] if earlier.get("fingerprint") == self._fingerprint else 0
         say(f"Tasks: {', '.join(f'{len(own):,} {split}' for split, own in self.tasks.items() if own)}.")
         if not self.tasks["validation"] and settings.val_split != 0:
             say("No task is held out, so the run has no validation. --val-split sets the share.")
@@ -80,7 +82,7 @@ class PreparedTasks(PreparedData):
     def summary(self) -> dict[str, Any]:
         counts = {split: len(tasks) for split, tasks in self.tasks.items()}
         own = {"fingerprint": self._fingerprint, "private": True, "notes": {WITH_REASONING: 0} if self.thinks else {}}
-        return self.data.summary() | counts | own
+        return self.data.summary() | counts | own | {"steps_on_tasks": self.earlier_steps + self.total_steps}
 
     def workload(self) -> Workload:
         """The prompts are measured. How long the answers are, and how many, is assumed."""

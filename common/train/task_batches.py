@@ -16,7 +16,7 @@ from ..runs.run import TRIES, Run
 from ..sampling.sampler import Sampler
 from ..serving.model import ServedModel
 from ..storage import remove
-from ..tasks.running import Job, Runner, jobs_for
+from ..tasks.running import Runner, jobs_for
 from ..tasks.task import Task
 from ..tasks.tries import Try, append_rows, is_solved
 from .on_tasks import PreparedTasks
@@ -55,7 +55,7 @@ class TaskBatches:
         self._ahead = None
         if self._sampling.runs_beside_training and step < self.total_steps:
             self._ahead = self._start(step + 1, self._tasks_of(step + 1), self._settings.tries, weights_of=step - 1)
-        groups = self._gathered(own, tasks, f"train/step-{step:05}.jsonl", step)
+        groups = self._gathered(own, tasks, "train", step)
         batch = Batch(map(example_of, groups), step)
         without_signal = sum(not has_a_signal(group) for group in groups)
         batch.metrics = _metrics(list(chain(*groups))) | {"tasks_without_signal": without_signal, "logprob_gap": None}
@@ -72,8 +72,8 @@ class TaskBatches:
         if not (tasks := self._prepared.tasks[split]):
             return {}
         say(f"Trying {counted(len(tasks), f'{split} task')}, sampled and greedy.")
-        own = self._start(0, tasks, 1, weights_of=step, is_held_out=True)()
-        tries = list(chain(*self._gathered(own, tasks, f"{split}/step-{step:05}.jsonl", step)))
+        own = self._start(step, tasks, 1, weights_of=step, is_held_out=True)()
+        tries = list(chain(*self._gathered(own, tasks, split, step)))
         sampled, greedy = (_rewards(each for each in tries if each.is_greedy == kind) for kind in (False, True))
         scores = {"broken_tries": sum(bool(attempt.broken) for attempt in tries)}
         found: dict[str, Sequence[float]] = {
@@ -106,7 +106,7 @@ class TaskBatches:
 
     def _tasks_of(self, step: int) -> list[Task]:
         tasks, size = self._prepared.tasks["train"], self._settings.global_batch
-        epoch, within = divmod(step - 1, self._prepared.steps_an_epoch)
+        epoch, within = divmod(self._prepared.earlier_steps + step - 1, self._prepared.steps_an_epoch)
         return [tasks[number] for number in epoch_order(len(tasks), self._settings.seed, epoch)[within * size :][:size]]
 
     def _start(
@@ -114,7 +114,8 @@ class TaskBatches:
     ) -> Awaited:
         """Returns a function that gives this rank's tries. They sample from the weights as they are now."""
         own = tasks[self._ranks.rank :: self._ranks.count]
-        jobs: list[Job] = jobs_for(own, tries, [self._settings.seed, step], with_greedy=is_held_out)
+        seed = [self._settings.seed, 0 if is_held_out else self._prepared.earlier_steps + step]
+        jobs = jobs_for(own, tries, seed, with_greedy=is_held_out)
 
         def run(sampler: Sampler) -> list[Try]:
             sampler.context = min(sampler.context, self._settings.max_seq_length)
@@ -123,19 +124,20 @@ class TaskBatches:
 
         return self._sampling.start(run, step - 1 if weights_of is None else weights_of)
 
-    def _gathered(self, own: list[Try], tasks: list[Task], name: str, step: int) -> list[list[Try]]:
+    def _gathered(self, own: list[Try], tasks: list[Task], split: Split, step: int) -> list[list[Try]]:
         """All ranks' tries, by task. They are kept in the run's folder."""
         by_task: dict[str, list[Try]] = {task.name: [] for task in tasks}
         for attempt in chain(*self._ranks.from_all(own)):
             by_task[attempt.task].append(attempt)
         tries = list(chain(*by_task.values()))
         if self._run.writes:
-            remove(self._run.folder / TRIES / name)
-            append_rows(self._run.folder / TRIES / name, (row for each in tries for row in each.rows(step=step)))
+            path = self._run.folder / TRIES / split / f"step-{step:05}.jsonl"
+            remove(path)
+            append_rows(path, (row for each in tries for row in each.rows(step=step)))
         reasons = Counter(attempt.broken for attempt in tries if attempt.broken)
         for reason, count in reasons.most_common(1):
-            if reasons.total() == len(tries) and not self._counts["useful_steps"]:
-                raise TrainingError(f"Every try broke, most often because {reason}.")
+            if split == "train" and reasons.total() == len(tries) and not self._counts["useful_steps"]:
+                raise TrainingError(f"Every try of step {step} broke, most often because {reason}.")
             warn(f"{reasons.total():,} of {len(tries):,} tries broke, and have no reward; {count:,} because {reason}.")
         return list(by_task.values())
 
@@ -144,7 +146,7 @@ class TaskBatches:
         self._counts["idle_steps"] = 0 if is_useful else self._counts["idle_steps"] + 1
         if self._counts["useful_steps"] or step < min(_MOST_IDLE_STEPS, self.total_steps):
             return
-        remedy = "The model solves them already, so give it harder tasks"
+        remedy = "They are solved already: check that a bad try would score less, or give it harder tasks"
         if not success:
             remedy = (
                 "Train on a few demonstrations first, and go on with --from; or add easier tasks, a partial reward or "

@@ -115,7 +115,7 @@ def test_a_reward_function_is_called_as_trl_calls_it_and_no_reward_is_no_zero(tm
     tasks, texts = read_tasks(rows)["train"], ["yes", "no", "none", "nan", ""]
     found = RewardFunction("rewards.py:as_trl_calls_it", tasks).rewards(tasks[0], texts, [[1]] * 5)
     assert found[:2] == [1, 0] and all(isinstance(each, NoReward) for each in found[2:])
-    assert "ZeroDivisionError on line 5" in str(found[4])
+    assert "ZeroDivisionError in rewards.py, line 5" in str(found[4])
     with pytest.raises(UserError, match="needs 'solution'"):
         RewardFunction("rewards.py:needs_more", tasks)
     with pytest.raises(UserError, match="must return a list"):

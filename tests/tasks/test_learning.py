@@ -1,5 +1,6 @@
 """`train --tasks`: its objective, its runs, and what it refuses."""
 
+import json
 import os
 import random
 import signal
@@ -34,6 +35,11 @@ def rare(completion_ids, **_):
 
 def never(completions, **_):
     return [0] * len(completions)
+
+def by_a_file(completions, completion_ids, **_):
+    with open("unit.txt") as file:
+        unit = int(file.read())
+    return [unit * (len(text) + sum(ids)) for text, ids in zip(completions, completion_ids)]
 
 def fragile(completion_ids, **_):
     return [[1 / (ids[0] % 4), float("nan"), 1.0, 0.0][ids[0] % 4] for ids in completion_ids]
@@ -181,6 +187,23 @@ def test_what_has_no_reward_is_counted_and_a_run_without_a_signal_stops(on_rows,
     outcome = cli("train", *on_rows, "--reward", "rewards.py:never", "--max-steps", 99, "--output-dir", "idle")
     assert outcome.status == 1 and "In 10 steps" in outcome.err and "demonstrations" in outcome.err
     assert [steps_of(tmp_path / "idle")[0][name] for name in ("tasks_without_signal", "computed_tokens")] == [4, 0]
+
+
+def test_from_goes_on_with_the_next_tasks_and_eval_asks_the_reward_anew(on_rows, cli, tmp_path):
+    (tmp_path / "unit.txt").write_text("1")
+    flags = (*on_rows, "--max-steps", 1, "--tries", 2, "--reward", "rewards.py:by_a_file")
+    cli("train", *flags).succeeded()
+    cli("train", *flags, "--from", "run", "--output-dir", "next").succeeded()
+    tried = [read_lines(tmp_path / run / "tries/train/step-00001.jsonl") for run in ("run", "next")]
+    assert len({row["task"] for rows in tried for row in rows}) == 8
+
+    asking = ("eval", "next", "--reward", "rewards.py:by_a_file", "--checks", "tasks", "--json")
+    before = json.loads(cli(*asking).out)["tasks"]
+    (tmp_path / "unit.txt").write_text("-2")
+    outcome = cli(*asking)
+    after = json.loads(outcome.out)["tasks"]
+    assert "10 of the base model's 10 tries are known" in outcome.err
+    assert all(after[side]["reward"] == -2 * before[side]["reward"] < 0 for side in ("base", "tuned"))
 
 
 def test_a_sampler_that_has_drifted_stops_the_run(on_rows, cli, monkeypatch):
