@@ -207,7 +207,8 @@ def _bundled_blocks(keys: list[Indices], like: Tensor) -> Iterator[_Block]:
             continue
         bundles = [keys[first : first + size] for first in rows[::size]]
         unions = [np.unique(np.concatenate(bundle)) for bundle in bundles]
-        padded = np.full((len(unions), max(map(len, unions))), slots[0])  # an unwritten slot may hold NaN
+        # The padding is a written slot, since another may hold NaN, which no mask hides.
+        padded = np.full((len(unions), max(map(len, unions))), slots[0])
         is_seen = np.zeros((len(unions), len(bundles[0]), padded.shape[1]), dtype=np.bool_)
         for number, (bundle, union) in enumerate(zip(bundles, unions, strict=True)):
             padded[number, : len(union)] = union
