@@ -90,11 +90,10 @@ class TaskTrial:
         if jobs:
             self._run(side, models, jobs, path)
         rows = list(map(json.loads, path.read_text().splitlines()))
-        if done:
-            by_task = _by_task(rows)
-            for task in self._tasks:
-                if isinstance(task, PromptTask):
-                    self._runner.reward_again(task, by_task[task.name])
+        by_task, with_kept_tries = _by_task(rows), {name for name, _, _ in done}
+        for task in self._tasks:
+            if isinstance(task, PromptTask) and task.name in with_kept_tries:
+                self._runner.reward_again(task, by_task[task.name])
         _replace_rows(self.folder / name, rows)
         self.files[side], self.rows[side] = name, [row for row in rows if "calls" in row]
         reasons = Counter(row["broken"] for row in self.rows[side] if row["broken"])

@@ -188,7 +188,9 @@ def inherited(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
                 f"{given[name]}. Leave that option out."
             )
     template = {"chat_template": folder / "chat_template.jinja"} if settings["chat_template"] else {}
-    return {"model": request["model"], **fixed, **template}
+    # Tries on weights that are rounded otherwise would be those of another agent than the one that was measured.
+    rounding = {"quantization": request["quantization"]} if given.get("tasks") else {}
+    return {"model": request["model"], **fixed, **template, **rounding}
 
 
 def starting_adapter(settings: ModelSettings) -> Path | None:

@@ -73,7 +73,8 @@ class MetricsLogger(ExitStack):
         is_logged = step % self._settings.logging_steps == 0 or step == self._total_steps
         would_be_late = time.perf_counter() - self._said + seconds > _MOST_SECONDS_BETWEEN_LINES
         if is_logged or would_be_late or step == self._steps_before + 1:
-            means = in_a_line(mean_figures(self._since_last_line))
+            cut_off = sum(line.get("cut_off_tries", 0) for line in self._since_last_line)
+            means = in_a_line(mean_figures(self._since_last_line) | {"cut_off_tries": cut_off})
             say(f"step {step}/{self._total_steps}  {means}  {self._pace(step, self._since_last_line)}")
             self._since_last_line.clear()
             self._said = time.perf_counter()
@@ -123,8 +124,9 @@ class MetricsLogger(ExitStack):
 
 def in_a_line(figures: dict[str, float]) -> str:
     """As the terminal shows them. A count of nothing is left out."""
-    forms = {"success": ".0%", "greedy_success": ".0%", "length": ".0f", "broken_tries": ",", "reward": ".3f"}
-    shown = {name: value for name, value in figures.items() if value or name != "broken_tries"}
+    counts = dict.fromkeys(("broken_tries", "cut_off_tries"), ",")
+    forms = {"success": ".0%", "greedy_success": ".0%", "length": ".0f", "reward": ".3f", **counts}
+    shown = {name: value for name, value in figures.items() if value or name not in counts}
     return "  ".join(f"{name.replace('_', ' ')} {value:{forms.get(name, '.4f')}}" for name, value in shown.items())
 
 

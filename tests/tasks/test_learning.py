@@ -22,7 +22,7 @@ from common.train.task_batches import TaskBatches
 from common.train.torch_backend import TorchBackend
 
 from ..forked_ranks import run_alone, run_ranks
-from ..helpers import ROOT, column, distance, read_lines, run_python, steps_of, weights_of, write_rows
+from ..helpers import ROOT, column, distance, read_lines, record_of, run_python, steps_of, weights_of, write_rows
 from ..train.test_objectives import opened
 from .making import needs_bubblewrap, write_tasks
 
@@ -39,6 +39,8 @@ def never(completions, **_):
 def by_a_file(completions, completion_ids, **_):
     with open("unit.txt") as file:
         unit = int(file.read())
+    with open("asked.txt", "a") as file:
+        file.write("." * len(completions))
     return [unit * (len(text) + sum(ids)) for text, ids in zip(completions, completion_ids)]
 
 def fragile(completion_ids, **_):
@@ -183,26 +185,32 @@ def test_what_has_no_reward_is_counted_and_a_run_without_a_signal_stops(on_rows,
     rows = read_lines(tmp_path / "run/tries/train/step-00001.jsonl")
     rewards, first = [row["reward"] for row in rows if not row["broken"]], steps_of(tmp_path / "run")[0]
     assert first["broken_tries"] == 32 - len(rewards) > 0 and first["reward"] == pytest.approx(fmean(rewards))
-    assert first["cut_off_tries"] > 0 and "tries broke" in outcome.err
+    assert f"cut off tries {first['cut_off_tries']}" in outcome.out and "tries broke" in outcome.err
     outcome = cli("train", *on_rows, "--reward", "rewards.py:never", "--max-steps", 99, "--output-dir", "idle")
     assert outcome.status == 1 and "In 10 steps" in outcome.err and "demonstrations" in outcome.err
     assert [steps_of(tmp_path / "idle")[0][name] for name in ("tasks_without_signal", "computed_tokens")] == [4, 0]
 
 
-def test_from_goes_on_with_the_next_tasks_and_eval_asks_the_reward_anew(on_rows, cli, tmp_path):
+def test_from_goes_on_with_the_same_weights_and_the_next_tasks_and_eval_asks_the_reward_anew(on_rows, cli, tmp_path):
     (tmp_path / "unit.txt").write_text("1")
     flags = (*on_rows, "--max-steps", 1, "--tries", 2, "--reward", "rewards.py:by_a_file")
     cli("train", *flags).succeeded()
-    cli("train", *flags, "--from", "run", "--output-dir", "next").succeeded()
+    on_tasks_alone = flags[flags.index("--tasks") :]
+    cli("train", *on_tasks_alone, "--report-to", "none", "--from", "run", "--output-dir", "next").succeeded()
+    assert record_of(tmp_path / "next")["settings"]["quantization"] == "none"
     tried = [read_lines(tmp_path / run / "tries/train/step-00001.jsonl") for run in ("run", "next")]
     assert len({row["task"] for rows in tried for row in rows}) == 8
 
     asking = ("eval", "next", "--reward", "rewards.py:by_a_file", "--checks", "tasks", "--json")
     before = json.loads(cli(*asking).out)["tasks"]
     (tmp_path / "unit.txt").write_text("-2")
+    (tmp_path / "asked.txt").unlink()
+    kept = tmp_path / "next/tries" / before["files"]["tuned"]
+    write_rows(kept, read_lines(kept)[:5])  # as after an interruption
     outcome = cli(*asking)
     after = json.loads(outcome.out)["tasks"]
-    assert "10 of the base model's 10 tries are known" in outcome.err
+    assert "10 of the base model's 10 tries are known" in outcome.err and "5 of the tuned model's" in outcome.err
+    assert len((tmp_path / "asked.txt").read_text()) == 20
     assert all(after[side]["reward"] == -2 * before[side]["reward"] < 0 for side in ("base", "tuned"))
 
 
