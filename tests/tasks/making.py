@@ -1,6 +1,11 @@
-"""Tasks in Harbor's format, and a twin that tries them."""
+"""Tasks in Harbor's format, their image, and a twin that tries them."""
 
+import re
+import shutil
+import subprocess
 import sys
+import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +15,9 @@ from common.tasks.agents import BASH
 from ..helpers import write_rows
 
 needs_bubblewrap = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has bubblewrap.")
+IMAGE = "localhost/zen-trainer-test:1"
+PROGRAMS = "bash sh cat chmod cut env find grep head ln ls mkdir mktemp nohup python3 realpath rm seq setsid sleep"
+PROGRAMS += " tail tar tee timeout touch tr wc"
 PASSES_WITH_A = "if [ -f /app/a ]; then echo 1; else echo 0; fi > /logs/verifier/reward.txt"
 
 
@@ -17,7 +25,7 @@ def write_task(folder, test=PASSES_WITH_A, solution="touch a", config="", instru
     files = {
         "task.toml": config,
         "instruction.md": instruction,
-        "environment/Dockerfile": "FROM debian\nWORKDIR /app\n",
+        "environment/Dockerfile": f"FROM {IMAGE}\nWORKDIR /app\n",
         "tests/test.sh": f"#!/bin/bash\n{test}\n",
         "solution/solve.sh": f"#!/bin/bash\n{solution}\n",
     }
@@ -33,6 +41,19 @@ def write_tasks(folder, **counts):
         for number in range(count):
             write_task(folder / split / f"task-{number}", config=f"# {split} {number}")
     return folder
+
+
+def import_the_image(engine, folder):
+    """It is made of a few of this machine's programs, so nothing is pulled."""
+    programs = [shutil.which(name, path="/usr/bin:/bin") for name in PROGRAMS.split()]
+    libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", *programs], text=True))
+    pythons_own = Path("/usr/lib", Path("/usr/bin/python3").resolve().name)
+    with tarfile.open(folder / "image.tar", "w", dereference=True) as image:
+        for path in {*programs, *libraries, pythons_own, "/bin/bash", "/bin/sh"}:
+            image.add(path)
+        for path in ("/root", "/tmp"):
+            image.add(path, recursive=False)
+    subprocess.run([engine, "import", "--change", "ENV PATH=/usr/bin:/bin", folder / "image.tar", IMAGE], check=True)
 
 
 def train_a_coin_tosser(twin, folder):

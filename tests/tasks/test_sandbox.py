@@ -1,4 +1,4 @@
-"""Each promise of a try, through the real bubblewrap, with a scripted agent."""
+"""Each promise of a try, with a scripted agent: through the real bubblewrap, and Docker and Podman where they run."""
 
 import re
 import shlex
@@ -16,17 +16,35 @@ import pytest
 
 from benchmarks.scripted import scripted_model
 from common.dataset.chat.labels import Labeller
+from common.errors import UserError
 from common.families import hub
 from common.settings.recipes import resolve
 from common.settings.validation import validate_tasks
 from common.tasks.running import Runner, jobs_for
-from common.tasks.sandboxes import bubblewrap
+from common.tasks.sandboxes import bubblewrap, containers
 from common.tasks.task import read_tasks
 
 from ..helpers import ROOT
-from .making import PASSES_WITH_A, needs_bubblewrap, write_task
+from .making import IMAGE, PASSES_WITH_A, import_the_image, needs_bubblewrap, write_task
 
 pytestmark = needs_bubblewrap
+ENGINES = [pytest.param(name, marks=[pytest.mark.integration, pytest.mark.long]) for name in ("docker", "podman")]
+
+
+@pytest.fixture(scope="module", params=["auto", *ENGINES])
+def kind(request, tmp_path_factory):
+    """What --sandbox is given. By default, these tasks get bubblewrap."""
+    if request.param != "auto":
+        if why := containers.why_not_running(request.param):
+            pytest.skip(f"{request.param}: {why}.")
+        import_the_image(request.param, tmp_path_factory.mktemp("image"))
+    return request.param
+
+
+def left_in(kind, listing):
+    if kind == "auto":
+        return []
+    return subprocess.check_output([kind, listing, "-aq", "--filter", f"label={containers.LABEL}"]).split()
 
 
 @pytest.fixture(scope="module")
@@ -36,13 +54,14 @@ def labeller(twin):
 
 
 @pytest.fixture
-def tried(labeller, tmp_path):
+def tried(kind, labeller, tmp_path):
     """The tries at a task that is made with `task`, each with the `results` of its commands."""
 
     def run(*commands, tries=1, flags=(), **task):
         tasks = read_tasks(write_task(tmp_path / "task", **task))["train"]
-        runner = Runner(tasks, validate_tasks({"tasks": tmp_path / "task", "max_new_tokens": 4000, **dict(flags)}))
-        found = runner.run(scripted_model(labeller, commands), jobs_for(tasks, tries, [0]))
+        settings = validate_tasks({"tasks": tmp_path / "task", "sandbox": kind, "max_new_tokens": 4000, **dict(flags)})
+        found = Runner(tasks, settings).run(scripted_model(labeller, commands), jobs_for(tasks, tries, [0]))
+        eventually(lambda: not left_in(kind, "ps") and not left_in(kind, "images"))
         for attempt in found:
             messages = attempt.conversations[-1]["messages"] if attempt.conversations else []
             attempt.results = [message["content"] for message in messages if message["role"] == "tool"]
@@ -67,11 +86,19 @@ def long_sleep():
 
 
 def test_files_last_between_commands_and_the_dockerfile_places_its_own(tried):
-    files = {"environment/Dockerfile": 'FROM x\nENV WORD="two words"\nWORKDIR /app\nCOPY in/ data/\n'}
+    files = {"environment/Dockerfile": f'FROM {IMAGE}\nENV WORD="two words"\nWORKDIR /app\nCOPY in/ data/\n'}
     files |= {"environment/in/x.txt": "placed"}
     attempt = tried("cat data/x.txt; echo $WORD > a; cd /", "cat a; exit 3", **files)
     assert attempt.results == ["placed", "two words\nExit code 3"] and (attempt.reward, len(attempt.calls)) == (1, 3)
     assert tried("touch b").reward == 0
+
+
+@pytest.mark.parametrize("kind", ENGINES, indirect=True)
+def test_a_task_that_needs_its_image_gets_an_engine(kind, cli, tmp_path):
+    built = {"environment/Dockerfile": f"FROM {IMAGE}\nWORKDIR /app\nRUN touch built\n"}
+    write_task(tmp_path / "task", solution="[ -f built ] && touch a", **built)
+    assert f"Sandbox: {kind}" in cli("check-tasks", "task", "--sandbox", kind).succeeded().out
+    assert re.search("Sandbox: (docker|podman)", cli("check-tasks", "task").succeeded().out)
 
 
 def test_it_has_no_network(tried):
@@ -85,7 +112,7 @@ def test_it_has_no_network(tried):
     assert "refused" in attempt.results[0] and attempt.results[1].split() == ["lo"]
 
 
-def test_it_sees_none_of_the_users_files_variables_or_processes(tried, tmp_path, monkeypatch):
+def test_it_sees_none_of_the_users_files_variables_or_processes(tried, kind, tmp_path, monkeypatch):
     monkeypatch.setenv("OUR_SECRET", "hunter2")
     (tmp_path / "private.txt").write_text("hunter2")
     sleep = long_sleep()
@@ -93,10 +120,11 @@ def test_it_sees_none_of_the_users_files_variables_or_processes(tried, tmp_path,
         commands = [f"cat {tmp_path}/private.txt; ls {ROOT} {Path.home()}/* /etc/shadow", "touch /usr/bin/x /etc/x"]
         attempt = tried(*commands, "env; cat /proc/*/environ /proc/*/cmdline | tr '\\0' ' '")
         ours.kill()
-    assert attempt.results[0].count("No such file") == 4 and attempt.results[1].count("Read-only") == 2
-    assert "HOME=/root" in attempt.results[2] and not any(
-        text in "".join(attempt.results) for text in ("hunter2", sleep)
-    )
+    assert attempt.results[0].count("No such file") == 4
+    assert not Path("/usr/bin/x").exists() and not Path("/etc/x").exists()
+    if kind == "auto":  # a container's are its own
+        assert attempt.results[1].count("Read-only") == 2
+    assert "PWD=/app" in attempt.results[2] and not any(text in "".join(attempt.results) for text in ("hunter2", sleep))
 
 
 def test_nor_those_of_another_try(tried):
@@ -148,26 +176,34 @@ def test_time_is_limited_and_what_was_done_is_still_tested(tried):
     assert slow.reward is None and "more than 0.2 s" in slow.broken
 
 
-def test_memory_processes_disk_and_output_are_limited(tried):
+def test_memory_processes_and_output_are_limited(tried):
     memory = "(head -c 300M /dev/zero; sleep 3) | tail > /dev/null"
     forks = "sh -c 'for n in $(seq 400); do sleep 1 & done; wait; echo all started' 2>&1 | tail -n 1"
-    disk = "for n in 1 2 3; do head -c 4M /dev/zero > /tmp/$n; done; rm /tmp/?"
-    config = "[environment]\nstorage_mb = 8\nmemory_mb = "
-    assert "Exit code 137" in tried(memory, config=config + "100").results[0]
-    many, full, loud = tried(forks, disk, "seq 1000000", config=config + "2000").results
-    assert "fork" in many.lower() and "No space left" in full
+    assert "Exit code 137" in tried(memory, config="[environment]\nmemory_mb = 100").results[0]
+    many, loud = tried(forks, "seq 1000000").results
+    assert "fork" in many.lower()
     assert len(loud) < 8100 and loud.startswith("1\n2\n") and loud.endswith("\n1000000")
 
 
+def test_the_disk_is_limited(tried, kind):
+    fill, config = "for n in $(seq 5); do head -c 4M /dev/zero > /tmp/$n; done", "[environment]\nstorage_mb = 8"
+    if kind == "auto":
+        assert "No space left" in tried(fill, config=config).results[0]
+        return
+    for command in (fill, f"{fill}; sleep 100; rm /tmp/?"):
+        assert "twice the 8 MB" in tried(command, config=config).broken
+
+
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGKILL])
-def test_ctrl_c_or_a_kill_leaves_nothing_running(sent, tmp_path):
+def test_ctrl_c_or_a_kill_leaves_nothing_running(sent, kind, tmp_path):
     sleep = long_sleep()
     write_task(tmp_path / "task", solution=f"setsid {sleep} & {sleep}")
-    with subprocess.Popen([sys.executable, "-m", "common.cli", "check-tasks", tmp_path / "task"], cwd=ROOT) as command:
+    words = [sys.executable, "-m", "common.cli", "check-tasks", tmp_path / "task", "--sandbox", kind]
+    with subprocess.Popen(words, cwd=ROOT) as command:
         eventually(lambda: len(running(sleep)) == 2)
         started = psutil.Process(command.pid).children(recursive=True)
         command.send_signal(sent)
-    eventually(lambda: not running(sleep) and all(map(has_ended, started)))
+    eventually(lambda: not running(sleep) and all(map(has_ended, started)) and not left_in(kind, "ps"))
 
 
 def has_ended(process):
@@ -177,6 +213,7 @@ def has_ended(process):
         return True
 
 
+@pytest.mark.parametrize("kind", ["auto"], indirect=True)
 def test_a_try_that_ends_leaves_not_even_a_zombie(tried, monkeypatch):
     started, close = [], bubblewrap.Bubblewrap.close
 
@@ -195,6 +232,14 @@ def test_without_a_sandbox_nothing_runs(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(bubblewrap, "program", bubblewrap.program.__wrapped__)
     cli("check-tasks", "task").refused("no sandbox", "apt install bubblewrap")
     assert not (tmp_path / "ran").exists()
+
+
+def test_off_linux_a_command_in_a_container_is_refused(tmp_path, monkeypatch):
+    tasks = read_tasks(write_task(tmp_path / "task"))["train"]
+    monkeypatch.setattr(containers, "why_not_running", lambda _: None)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(UserError, match="only on Linux"):
+        Runner(tasks, validate_tasks({"tasks": "task", "agent": "codex"}))
 
 
 def test_a_slow_command_holds_up_no_other_try(labeller, tmp_path):
@@ -237,6 +282,7 @@ def test_a_command_is_an_agent_with_an_address_of_its_own(tried):
 
 
 @pytest.mark.integration
+@pytest.mark.parametrize("kind", ["auto"], indirect=True)
 @pytest.mark.skipif(not shutil.which("codex"), reason="codex is not on the PATH.")
 def test_the_real_codex_completes_a_try_by_the_command_in_the_docs(tried):
     program = Path(shutil.which("codex")).resolve()

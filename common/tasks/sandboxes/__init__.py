@@ -82,6 +82,8 @@ class Sandboxes:
         if kind == "bubblewrap":
             return partial(bubblewrap.Bubblewrap, task, self._folders)
         if kind in _ENGINES:
+            if self._settings.agent != "shell" and sys.platform != "linux":  # no socket passes into the engine's VM
+                raise UserError(f"In {kind}, an --agent's command reaches its model only on Linux. Use --agent shell.")
             image = containers.image_of(kind, task)
             return partial(containers.Container, task, kind, image, self._folders, self._settings.test_network)
         return partial(harbor.HarborSandbox, task, self._harbors_kind)

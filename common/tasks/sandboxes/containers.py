@@ -5,15 +5,16 @@ import socket
 import subprocess
 import tempfile
 import threading
+import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ...console import say
 from ...errors import UserError
 from ...planner.hardware import cores
 from ..task import HarborTask
-from .sandbox import Broken, last_line
+from .sandbox import Broken, Output, last_line
 from .shell import OUTPUT_BYTES, OUTPUT_FOLDER, ShellSandbox, received_listener
 
 LABEL = "zen-trainer"
@@ -22,6 +23,7 @@ _KEPT_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETG
 # When our end of its input closes, however this process ends, the container ends too.
 _FIRST_PROCESS = "exec bash --norc < <(exec 2> /dev/null; cat; kill -9 -1)"
 _SPARE_PROCESSES = 8
+_SECONDS_BETWEEN_LOOKS, _SHARE_OF_TIME_FOR_LOOKS = 2, 0.05  # a look at the disk walks all written files
 _building = threading.Lock()
 
 
@@ -62,16 +64,25 @@ class Container(ShellSandbox):
         self._name = f"zen-trainer-{uuid.uuid4().hex}"
         self._scratch = tempfile.TemporaryDirectory(prefix="zen-trainer-")
         self._made: list[list[str]] = []  # the commands that remove each
+        self._running = self._name  # the agent's container, and then the tests'
+        self._is_closed, self._wrote_too_much = threading.Event(), False
 
     def start(self) -> None:
         shown = [word for folder in self._agent_folders for word in ("-v", f"{folder}:{folder}:ro")]
         self._open(self._name, self._image, ["--network", "none", "-v", f"{self._scratch.name}:{_CHANNEL}:ro", *shown])
         own_folder = self.shell.ask(r"""mkdir -p /logs/agent; printf '0\0%s\0\0' "$PWD" """, 120).text
+        threading.Thread(target=self._watch_the_disk, daemon=True).start()
         self.workdir, self.variables = self.task.workdir or own_folder, self.task.variables["environment"]
         self.must_run(shlex.join(["mkdir", "-p", "--", self.workdir]), "The task's folder cannot be made")
         environment = self.task.folder / "environment"
         if environment.is_dir() and not (environment / "Dockerfile").exists():  # as Harbor does
             self.put(environment, self.workdir)
+
+    def run(self, command: str, seconds: float, variables: Mapping[str, str] | None = None) -> Output:
+        try:
+            return super().run(command, seconds, variables)
+        finally:
+            self._raise_if_it_wrote_too_much()
 
     def listener(self) -> socket.socket:
         with socket.create_server(f"{self._scratch.name}/socket", family=socket.AF_UNIX) as channel:
@@ -80,13 +91,17 @@ class Container(ShellSandbox):
                 return received_listener(connection)
 
     def end_the_agent(self) -> None:
+        self._look_at_the_disk()
+        self._raise_if_it_wrote_too_much()
         image = f"localhost/{self._name}"
         self._made.append(["rmi", "-f", image])
         self._engine_does("commit", "--change", f"LABEL {LABEL}=try", self._name, image)
         self._remove_the_container(self._name)
-        self._open(f"{self._name}-tests", image, self._tests_network)
+        self._running = f"{self._name}-tests"
+        self._open(self._running, image, self._tests_network)
 
     def close(self) -> None:
+        self._is_closed.set()
         super().close()
         for words in reversed(self._made):
             subprocess.run([self._engine, *words], capture_output=True, start_new_session=True)
@@ -105,6 +120,27 @@ class Container(ShellSandbox):
         self._made.append(["rm", "-f", name])
         command += ["--entrypoint", "bash", "--", image, "-c", _FIRST_PROCESS]
         self.open_shell(command, f"-f {limits.disk_mb * 1024} -c 0")
+
+    def _watch_the_disk(self) -> None:
+        """An engine can give a container a quota only on a few file systems, and `ulimit` limits each file alone."""
+        seconds = 0.0
+        while not self._is_closed.wait(max(_SECONDS_BETWEEN_LOOKS, seconds / _SHARE_OF_TIME_FOR_LOOKS)):
+            started = time.monotonic()
+            self._look_at_the_disk()
+            seconds = time.monotonic() - started
+
+    def _look_at_the_disk(self) -> None:
+        """It allows twice the limit, so that one file which ran into its own limit does not cost a try its reward."""
+        command = [self._engine, "container", "inspect", "--size", "--format", "{{.SizeRw}}", self._running]
+        ended = subprocess.run(command, capture_output=True, text=True, start_new_session=True)
+        is_there = ended.returncode == 0
+        if is_there and int(ended.stdout) > 2 * self.task.limits.disk_mb * 2**20:
+            self._wrote_too_much = True
+            self.kill()
+
+    def _raise_if_it_wrote_too_much(self) -> None:
+        if self._wrote_too_much:
+            raise Broken(f"it wrote more than twice the {self.task.limits.disk_mb:,} MB of its disk")
 
     def _remove_the_container(self, name: str) -> None:
         self._engine_does("rm", "-f", name)
