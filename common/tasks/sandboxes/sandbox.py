@@ -125,7 +125,8 @@ def archive_of(files: Iterable[tuple[Path, str]]) -> bytes:
     """A tar file, to unpack at the root. A link inside a folder stays a link."""
 
     def as_roots(member: tarfile.TarInfo) -> tarfile.TarInfo:
-        return member.replace(uid=0, gid=0, uname="root", gname="root")
+        member.uid, member.gid, member.uname, member.gname = 0, 0, "root", "root"  # Python 3.11.2 has no `replace`
+        return member
 
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w", format=tarfile.GNU_FORMAT) as archive:
