@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import tarfile
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -44,6 +45,24 @@ def append_privately(path: Path, content: bytes) -> None:
         except OSError:
             file.truncate(size)
             raise
+
+
+def unpack(path: Path, folder: Path, wanted: tuple[str, ...] = ("",)) -> None:
+    """A tar file's files whose names begin so. It makes no link, and writes nothing outside the folder.
+
+    tarfile's own filter would do, but Debian 12's Python lacks it.
+    """
+    with tarfile.open(path) as archive:
+        for member in archive:
+            if member.isdir() or not member.name.startswith(wanted):
+                continue
+            target = (folder / member.name).resolve()
+            content = archive.extractfile(member) if member.isfile() or member.islnk() else None
+            if content is None or not target.is_relative_to(folder.resolve()):
+                raise TrainingError(f"{path.name} holds {member.name!r}, which is no plain file inside of it.")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with content, create(target, private=not member.mode & 0o044) as file:
+                shutil.copyfileobj(content, file)
 
 
 def sync(path: Path) -> None:

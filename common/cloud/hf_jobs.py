@@ -23,6 +23,7 @@ from ..runs.run import Run
 from ..settings.paths import PACKAGE, SHIPPED_FILES, bundled_file, template_file
 from ..settings.recipes import finished_record, starting_adapter, starting_weights
 from ..settings.schema import CLOUD_SETTINGS, DataSettings, Settings
+from ..storage import unpack
 from ..train.command import as_recorded
 from ..train.data import PreparedData
 from ..train.fit import find_architecture
@@ -168,8 +169,7 @@ class HubJob:
         def write(folder: Path) -> None:
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 download = partial(self.client.api.hf_hub_download, self._repo, RESULT, local_dir=scratch)
-                with tarfile.open(self.client.call("send the result", download)) as archive:
-                    archive.extractall(folder, filter="data")
+                unpack(Path(self.client.call("send the result", download)), folder)
             there.update(json.loads((folder / "run.json").read_bytes()))
             (folder / "run.json").unlink()
             there["settings"] |= {name: here["settings"][name] for name in ("base_model", *_LOCAL_SETTINGS)}

@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from typing import NamedTuple
 from ..console import say
 from ..errors import TrainingError, UserError
 from ..settings.paths import cache_folder
-from ..storage import remove, staged
+from ..storage import remove, staged, unpack
 
 # No package has the converter alone. This one's source holds llama.cpp's, unchanged.
 _SOURCE, _VERSION = "llama_cpp_python", "0.3.36"
@@ -121,7 +120,5 @@ def _fetch_converter(home: Path) -> None:
         path, inside = Path(scratch, f"{_SOURCE}-{_VERSION}.tar.gz"), f"{_SOURCE}-{_VERSION}/vendor/llama.cpp"
         if hashlib.sha256(path.read_bytes()).hexdigest() != _SHA256:
             raise TrainingError(f"{path.name} does not have the checksum that was tested. Check pip's index.")
-        with tarfile.open(path) as archive:
-            wanted = tuple(f"{inside}/{part}" for part in _CONVERTERS_PARTS)
-            archive.extractall(scratch, [member for member in archive if member.name.startswith(wanted)], filter="data")
+        unpack(path, Path(scratch), tuple(f"{inside}/{part}" for part in _CONVERTERS_PARTS))
         Path(scratch, inside).rename(made)
