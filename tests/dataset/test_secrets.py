@@ -1,19 +1,18 @@
 """A secret or an owner reaches no token, file or upload, and nothing else is taken for one. All values are invented."""
 
 import base64
-import io
 import json
 import random
 import re
 import stat
 import string
-import tarfile
 import uuid
 
 import pytest
 
 from common.dataset.clean.redaction import Redactor, redact
 from common.dataset.read import index
+from common.storage import unpack
 
 from ..helpers import ROOT, chat, contents, read_lines, write_rows
 from ..small_models import make_tokenizer
@@ -223,7 +222,7 @@ def test_a_job_gets_only_the_cleaned_conversations(hub, train, check, tmp_path):
     train("--data", "log.jsonl", *flags, "--backend", "hf-jobs", "--yes", "--detach").succeeded()
     (uploaded,) = (files["input.tar"] for files in hub.repos.values())
     assert not leaks(uploaded.decode(errors="replace")) and b"marten" not in uploaded
-    with tarfile.open(fileobj=io.BytesIO(uploaded)) as archive:
-        archive.extractall(tmp_path / "job", filter="data")
+    (tmp_path / "input.tar").write_bytes(uploaded)
+    unpack(tmp_path / "input.tar", tmp_path / "job")
     assert json.loads((tmp_path / "job/settings.json").read_text())["data"] == ["data"]
     assert check("job/data", *flags, "--dump").sequences == check("log.jsonl", *flags, "--dump").sequences

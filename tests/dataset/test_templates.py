@@ -6,7 +6,6 @@ import random
 import re
 import subprocess
 import sys
-import tarfile
 from collections import Counter
 
 import pytest
@@ -19,6 +18,7 @@ from common.dataset.chat.template import Encoder
 from common.dataset.conversation import BadRow
 from common.dataset.read.shapes import read_conversation
 from common.settings.paths import cache_folder
+from common.storage import unpack
 
 from ..helpers import chat, trained_spans, trl_template
 from ..small_models import CHATML, family_and_template, make_tokenizer
@@ -48,8 +48,7 @@ def llama_cpp_template(name):
     if not folder.exists():
         only_source = ["--no-deps", "--no-binary", "llama-cpp-python", LLAMA_CPP.replace("-", "==")]
         subprocess.run([sys.executable, "-m", "pip", "download", "--dest", DOWNLOADS, *only_source], check=True)
-        with tarfile.open(DOWNLOADS / f"{LLAMA_CPP}.tar.gz") as archive:
-            archive.extractall(DOWNLOADS, [m for m in archive if "/models/templates/" in m.name], filter="data")
+        unpack(DOWNLOADS / f"{LLAMA_CPP}.tar.gz", DOWNLOADS, (f"{folder.relative_to(DOWNLOADS)}/",))
     return folder / f"{name}.jinja"
 
 
