@@ -30,7 +30,8 @@ from ..train.data import announce_findings, following_the_data, labeller_for, wi
 from .flags import Parser
 
 _DATA_SETTINGS = [name for name in SETTING_NAMES if name in DataSettings.__annotations__ and "replay" not in name]
-_SETTINGS = ["model", "base_model", "tiny", "trust_remote_code", *_DATA_SETTINGS, "batch_size", "grad_accum", "seed"]
+_OF_THE_MODEL = ["model", "base_model", "from_run", "tiny", "trust_remote_code"]
+_SETTINGS = [*_OF_THE_MODEL, *_DATA_SETTINGS, "batch_size", "grad_accum", "seed"]
 _OF_SESSIONS = ("sessions", "failed_calls", "refusals", "stopped_calls", "interruptions", "interrupted_sessions")
 _SAMPLE_ROWS = 2
 _NAMES_LISTED = 8

@@ -49,14 +49,16 @@ class _Checker:
         self._open: set[Sandbox] = set()
 
     def fault_of(self, task: HarborTask) -> str | None:
+        doing = "its solution"
         try:
             if _has_a_solution(task):
                 reward, said = self._tested(task, solves=True)
                 if not is_solved(reward):
                     return f"its solution fails, with a reward of {reward:g} ({last_line(said)})"
+            doing = "nothing done, which should get a reward of 0"
             return "doing nothing passes" if is_solved(self._tested(task, solves=False)[0]) else None
         except Broken as error:
-            return f"it broke: {error}"
+            return f"it broke with {doing}: {error}"
 
     def stop(self) -> None:
         self._is_stopped = True

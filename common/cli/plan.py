@@ -20,7 +20,7 @@ SETTINGS = (
     *("pack_tokens", "precision", "gradient_checkpointing", "keep_checkpoints", "backend", "gpus", "nnodes"),
     *("sharding", "offload", "tile_tokens", "offload_activations", "cache_quantized"),
     *("data", "chat_template", "stage", "column", "where", "tools", "skip_bad_rows", "identity", "max_samples"),
-    *("objective", "replay", "replay_prompts", "new_since"),
+    *("objective", "replay", "replay_prompts", "from_run", "new_since"),
     *TASK_SETTINGS,
 )
 

@@ -200,7 +200,9 @@ class _Comparison:
             measure(side, found)
             self._announce(side)
         if self.trial:
-            found.figures["tasks"] = self.trial.measure(side, self._models, self.answers_of_sides.fingerprint(side))
+            self.trial.measure(side, self._models, self.answers_of_sides.fingerprint(side))
+            for measured, reward in self.trial.mean_rewards().items():
+                self.found[measured].figures["tasks"] = reward
             self._announce(side)
         if self._benchmarks:
             say(f"Running lm-eval on the {side} model.")
@@ -213,6 +215,9 @@ class _Comparison:
         if self.name != run.identity:
             run = run.replace(identity=None)  # it was never taught the name that is judged
         lines = judge({side: each.figures for side, each in self.found.items()}, self.judged, self._thresholds, run)
+        for line in lines:
+            if line["name"] == "tasks" and self.trial and (advice := self.trial.why_undecided()):
+                line |= {"passed": False, "advice": advice}
         return [line for line in lines if self.wants(line["name"])]
 
     def _announce(self, side: Side) -> None:

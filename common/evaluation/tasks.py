@@ -23,14 +23,15 @@ from ..settings.paths import cache_folder
 from ..settings.recipes import located
 from ..settings.schema import TaskSettings
 from ..settings.validation import validate_tasks
-from ..storage import explaining_failed_writes, replace_text
+from ..storage import explaining_failed_writes, remove, replace_text
 from ..tasks.models import with_a_place_for_tools
 from ..tasks.running import Job, Runner, jobs_for
-from ..tasks.splits import split_tasks
+from ..tasks.splits import split_tasks, trained_tasks
 from ..tasks.task import PromptTask, Task, digest_of, read_tasks
 from ..tasks.tries import Row, append_rows, is_solved
 
 _Z, _USUAL_TRIES = 1.96, 4
+_MOST_BROKEN = 0.25  # of a side's tries
 _AS_IN_THE_RUN = ("agent", "max_turns", "max_new_tokens", "temperature")  # none of which opens the sandbox
 
 
@@ -54,14 +55,28 @@ def open_trial(result: Result, given: dict[str, Any], most: int, notes: list[str
             raise UserError(f"A run's folder may not choose code to run. Pass --reward {run.reward}, or --no-held-out.")
     split = next(split for split in reversed(SPLITS) if splits[split])
     tasks = splits[split]
+    is_held_out = split != "train" or _lies_in_a_held_out_split(Path(values["tasks"]).expanduser().resolve())
+    trained = trained_tasks(result.folder) if result.run else set()
+    untrained = [task for task in tasks if task.digest not in trained]
+    if not untrained:
+        notes.append("The run was trained on all of these tasks, so its gain says nothing of others.")
+    elif len(untrained) < len(tasks):
+        notes.append(f"Left out {counted(len(tasks) - len(untrained), 'task')} that the run was trained on.")
+        tasks, is_held_out = untrained, True
     if len(tasks) > most:
         notes.append(f"{most:,} of the {len(tasks):,} tasks were drawn. --max-samples allows more.")
         tasks = [tasks[number] for number in sorted(shuffled(np.arange(len(tasks)), 0)[:most])]
     settings = validate_tasks(values)
     if "tasks" not in given:
         settings = settings.replace(**{name: getattr(run, name) for name in _AS_IN_THE_RUN if name not in given})
-    is_held_out = split != "train" or split_named(Path(values["tasks"]).resolve().name) in ("validation", "test")
     return TaskTrial(result, tasks, is_held_out, settings)
+
+
+def _lies_in_a_held_out_split(path: Path) -> bool:
+    """Further up, a folder called test may be anything, unless one called train stands beside it."""
+    own = [path, path.parent] if (path / "task.toml").exists() else [path]
+    further_up = [folder for folder in path.parents if (folder.parent / "train").is_dir()]
+    return any(split_named(each.name) in ("validation", "test") for each in own + further_up)
 
 
 class TaskTrial:
@@ -75,12 +90,14 @@ class TaskTrial:
         self._labeller = with_a_place_for_tools(result.labeller) if self._runner.needs_tools else result.labeller
         self.folder = result.folder / TRIES if result.run else Path("output", f"{result.folder.name}-{TRIES}")
         self._split = "validation" if is_held_out else "train"
+        self._digest_of_the_files = digest_of(tasks, settings.agent_folder)
         self.rows: dict[Side, list[Row]] = {}  # the first of each try
         self.files: dict[Side, str] = {}
 
-    def measure(self, side: Side, models: LoadedModels, fingerprint: Any) -> float:
-        """Returns the mean reward. The base's tries are also kept in the cache, for any run on the same weights."""
-        name = f"{self._split}/eval-{side}-{self._digest(fingerprint)}.jsonl"
+    def measure(self, side: Side, models: LoadedModels, fingerprint: Any) -> None:
+        """The base's tries are also kept in the cache, for any run on the same weights."""
+        command = f"{self._split}/eval-{side}-{self._digest_of_the_command(fingerprint)}"
+        name = f"{command}-{self._digest_of_the_files}.jsonl"
         path = cache_folder(TRIES) / name if side == "base" else self.folder / name
         done = {(row["task"], row["try"], row["greedy"]) for row in _resumed(path)}
         every_job = jobs_for(self._tasks, self._settings.tries, [self._settings.seed], with_greedy=True)
@@ -95,15 +112,31 @@ class TaskTrial:
             if isinstance(task, PromptTask) and task.name in with_kept_tries:
                 self._runner.reward_again(task, by_task[task.name])
         _replace_rows(self.folder / name, rows)
+        for outdated in set(self.folder.glob(f"{command}-*.jsonl")) - {self.folder / name}:
+            remove(outdated)  # --data would train on the rewards of tests that are gone
+            say(f"The tasks or the agent have changed, so these tries replace the {side} model's earlier ones.")
         self.files[side], self.rows[side] = name, [row for row in rows if "calls" in row]
         reasons = Counter(row["broken"] for row in self.rows[side] if row["broken"])
-        if not (rewards := [row["reward"] for row in self.rows[side] if not (row["broken"] or row["greedy"])]):
+        if not _sampled_rewards(self.rows[side]):
             raise TrainingError(
                 f"Every try of the {side} model broke, most often because {reasons.most_common(1)[0][0]}."
             )
         for reason, count in reasons.most_common(3):
             warn(f"{count:,} of the {side} model's tries broke, and have no reward: {reason}.")
-        return fmean(rewards)
+
+    def mean_rewards(self) -> dict[Side, float]:
+        """Of each side so far, over the tasks at which all have a reward, if there are any."""
+        rewards = {side: _sampled_rewards(rows) for side, rows in self.rows.items()}
+        shared = set.intersection(*map(set, rewards.values()))
+        return {side: fmean(fmean(own[name]) for name in shared or own) for side, own in rewards.items()}
+
+    def why_undecided(self) -> str | None:
+        """The tries that break are seldom a fair draw: a test may write its reward only when it passes."""
+        remedy = "check-tasks names the faulty tasks" if self._runner.needs_tools else "Check the reward function"
+        for side, rows in self.rows.items():
+            if (broken := _counts(rows)["broken"]) > _MOST_BROKEN * len(rows):
+                return f"{broken:,} of the {side} model's {len(rows):,} tries broke, too many to judge by. {remedy}."
+        return None
 
     def figures(self) -> dict[str, Any]:
         """What `eval --json` has under `tasks`."""
@@ -122,11 +155,12 @@ class TaskTrial:
         say(f"The {side} model tries {counted(len(self._tasks), 'task')} ({len(jobs):,} tries).")
         self._runner.run_with_progress(model, jobs, lambda attempt: append_rows(path, attempt.rows(side=side)))
 
-    def _digest(self, fingerprint: Any) -> str:
-        """Of all that a try depends on, but for a reward function, which is asked anew."""
+    def _digest_of_the_command(self, fingerprint: Any) -> str:
+        """With that of the files, of all that a try depends on, but for a reward function, which is asked anew."""
         settings = self._settings.model_dump(mode="json", exclude={"tasks", "reward", "tries_at_once", "sampler_url"})
         model = [fingerprint, self._labeller.tokenizer.chat_template, self._result.was_trained_to_think]
-        return xxhash.xxh3_64_hexdigest(json.dumps([model, settings, digest_of(self._tasks)]).encode())
+        tasks = [str(Path(self._settings.tasks or "").resolve()), *(task.name for task in self._tasks)]
+        return xxhash.xxh3_64_hexdigest(json.dumps([model, settings, tasks]).encode())
 
 
 def _resumed(path: Path) -> list[Row]:

@@ -41,9 +41,10 @@ _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _STAGING, _UNCHECKED, _REJECTED, _LOCK = ".partial", ".unchecked", "rejected-result", ".lock"
 _SET_ASIDE = "damaged"
 _METRICS, _METRICS_SIZE, _RECORD_COPY = "metrics.jsonl", "metrics_bytes.json", "record.json"
+TRAINED_TASKS = "trained_tasks.json"
 _WORKING_FILES = (
     *(_METRICS, "bad_rows.jsonl", "replay.json", "training_config.json", "tensorboard", _STAGING, _REJECTED),
-    *(_UNCHECKED, "reference.json", REPORT, EVALUATION, DELTA, KEPT_ROWS, TRIES, SERVED_ADAPTERS),
+    *(_UNCHECKED, "reference.json", REPORT, EVALUATION, DELTA, KEPT_ROWS, TRIES, TRAINED_TASKS, SERVED_ADAPTERS),
 )
 _RESULT_FILES = re.compile(
     r"(adapter_|generation_|tokenizer_)?config\.json|(adapter_)?model.*\.safetensors.*|adapters\.safetensors"

@@ -71,6 +71,7 @@ class Server:
             self.app.add_exception_handler(refusal, _refuse)
         self.app.add_api_route("/health", self._health)
         self.app.add_api_route("/v1/models", self._models)
+        self.app.add_api_route("/v1/models/{name:path}", self._one_model)
         self.app.add_api_route("/v1/messages/count_tokens", self._count_tokens, methods=["POST"])
         for path in APIS:
             self.app.add_api_route(path, self._answer, methods=["POST"])
@@ -91,6 +92,10 @@ class Server:
         entry = {"id": model.name, "object": "model", "created": 0, "owned_by": "zen-trainer"}
         entry |= {"type": "model", "display_name": model.name, "created_at": "1970-01-01T00:00:00Z"}
         return {"object": "list", "data": [entry | {"max_model_len": model.sampler.context}], "has_more": False}
+
+    async def _one_model(self, http: HttpRequest) -> Json:
+        """Under any name, as a request may give any."""
+        return (await self._models(http))["data"][0]
 
     async def _count_tokens(self, http: HttpRequest) -> Json:
         model = self._model_for(http)

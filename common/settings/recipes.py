@@ -188,8 +188,10 @@ def inherited(folder: Path, given: Mapping[str, Any]) -> dict[str, Any]:
                 f"{given[name]}. Leave that option out."
             )
     template = {"chat_template": folder / "chat_template.jinja"} if settings["chat_template"] else {}
-    # Tries on weights that are rounded otherwise would be those of another agent than the one that was measured.
-    rounding = {"quantization": request["quantization"]} if given.get("tasks") else {}
+    # On weights that are rounded otherwise, it would start from another model than the one that was measured.
+    # A run of format 1 may have stored runs that went on from it without its rounding, and those must resume.
+    keeps_rounding = given.get("tasks") or (request["use_lora"] and record.get("format_version", 1) > 1)
+    rounding = {"quantization": request["quantization"]} if keeps_rounding else {}
     return {"model": request["model"], **fixed, **template, **rounding}
 
 

@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -120,8 +120,10 @@ def refuse_tasks(problems: list[str], what: str, remedy: str) -> None:
         raise UserError(f"{len(problems):,} of the tasks {what}:{listed}\n{remedy}")
 
 
-def digest_of(tasks: list[Task]) -> str:
-    return _digest([(task.name, task.digest) for task in tasks])
+def digest_of(tasks: list[Task], agent_folders: Sequence[str] = ()) -> str:
+    """Of what they hold."""
+    agent = [_digest_of_a_folder(Path(folder).expanduser()) for folder in agent_folders]
+    return _digest([*((task.name, task.digest) for task in tasks), *agent])
 
 
 def task_folders(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

@@ -22,9 +22,10 @@ from ..families import hub
 from ..modeling.twins import twin_folder
 from ..planner.architecture import Architecture
 from ..planner.timing import Workload
-from ..runs.run import Run
+from ..runs.run import TRAINED_TASKS, Run
 from ..settings.recipes import READING_OPTIONS, starting_weights
 from ..settings.schema import DataSettings, Settings, flag_for
+from ..storage import replace_text
 from .identity import IdentityTraining
 from .replay import Replay
 
@@ -162,10 +163,13 @@ class PreparedData:
             self.list_bad_rows(run)
 
     def keep_rows(self, run: Run) -> None:
-        """In the run's folder, unless they came from there."""
+        """In the run's folder, unless they came from there. So is the list of tasks that its --from run trained on."""
         corpus = self.data.corpus
         if corpus.sources and not (corpus.own_splits and (run.folder / KEPT_ROWS).exists()):
             run.keep_rows(partial(keep_rows, corpus, self.data.items))
+        earlier = self.settings.from_run / TRAINED_TASKS if self.settings.from_run else None
+        if earlier and earlier.exists() and run.writes:
+            replace_text(run.folder / TRAINED_TASKS, earlier.read_text())
 
     def list_bad_rows(self, run: Run) -> None:
         if BAD_ROW in self.data.summary()["dropped"]:

@@ -13,13 +13,14 @@ from ..dataset.training_data import TrainingData
 from ..errors import UserError
 from ..families import hub
 from ..planner.timing import Workload
+from ..runs.run import TRAINED_TASKS, Run
 from ..settings.recipes import finished_record, starting_weights
 from ..settings.schema import USUAL_CONTEXT_OF_A_TRY, Settings
 from ..storage import hash_file
 from ..tasks.agents import BASH
 from ..tasks.models import with_a_place_for_tools
 from ..tasks.rewards import split_reference
-from ..tasks.splits import split_tasks
+from ..tasks.splits import split_tasks, trained_tasks
 from ..tasks.task import HarborTask, Task, digest_of
 from .data import PreparedData, with_real_base
 
@@ -29,8 +30,8 @@ _SAMPLED_TO_PLAN, _ASSUMED_TURNS, _ASSUMED_ANSWER_TOKENS = 50, 5, 100
 
 
 def describe_tasks(settings: Settings) -> dict[str, Any]:
-    """For `describe_command`: the tasks and the reward by their content."""
-    described = {"tasks": digest_of(list(chain(*split_tasks(settings).values())))}
+    """For `describe_command`: the tasks, the agent's folders and the reward by their content."""
+    described = {"tasks": digest_of(list(chain(*split_tasks(settings).values())), settings.agent_folder)}
     if settings.reward:
         path, name = split_reference(settings.reward)
         described["reward"] = f"{hash_file(path)}:{name}"
@@ -78,6 +79,11 @@ class PreparedTasks(PreparedData):
     @property
     def total_steps(self) -> int:
         return self.settings.max_steps or self.settings.epochs * self.steps_an_epoch
+
+    def keep_rows(self, run: Run) -> None:
+        """It has none. It keeps which tasks it trains on, so that `eval` can leave them out."""
+        earlier = trained_tasks(self.settings.from_run) if self.settings.from_run else set()
+        run.write_json(TRAINED_TASKS, sorted(earlier | {task.digest for task in self.tasks["train"]}))
 
     def summary(self) -> dict[str, Any]:
         counts = {split: len(tasks) for split, tasks in self.tasks.items()}

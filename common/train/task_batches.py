@@ -147,7 +147,7 @@ class TaskBatches:
         if self._counts["useful_steps"] or step < min(_MOST_IDLE_STEPS, self.total_steps):
             return
         remedy = "They are solved already: check that a bad try would score less, or give it harder tasks"
-        if not success:
+        if success != 1:  # then some tasks are never solved
             remedy = (
                 "Train on a few demonstrations first, and go on with --from; or add easier tasks, a partial reward or "
                 "more --tries. check-tasks tells whether they can be solved"

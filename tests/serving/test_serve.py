@@ -251,6 +251,7 @@ def test_the_command_needs_a_key_off_loopback_and_records_none(agent, tmp_path):
         with pytest.raises(openai.AuthenticationError):
             openai_at(url).models.list()
         assert [model.id for model in anthropic_at(url, key).models.list()] == ["agent-base"]
+        assert openai_at(url, key).models.retrieve("agent-base").id == "agent-base"
         messages = [{"role": "user", "content": f"env: {key} {token}"}]
         openai_at(url, key).chat.completions.create(model="any", messages=messages, max_tokens=3)
         assert not psutil.Process(server.pid).children()

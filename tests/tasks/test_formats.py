@@ -71,9 +71,11 @@ def test_check_tasks_names_each_faulty_task(cli, tmp_path):
     write_task(tmp_path / "tasks/unsolved", solution="touch b")
     write_task(tmp_path / "tasks/free", test='echo \'{"reward": 1, "style": 0}\' > /logs/verifier/reward.json')
     write_task(tmp_path / "tasks/broken", test="echo nan > /logs/verifier/reward.txt")
+    write_task(tmp_path / "tasks/strict", test="set -e; [ -f a ]; echo 1 > /logs/verifier/reward.txt")
     outcome = cli("check-tasks", "tasks")
-    assert outcome.status == 1 and "good" not in outcome.out and "1 of 4 tasks passed" in outcome.out
-    for line in ("unsolved: its solution fails", "free: doing nothing passes", "broken: it broke", "own programs"):
+    assert "strict: it broke with nothing done" in outcome.out and "broken: it broke with its solution" in outcome.out
+    assert outcome.status == 1 and "good" not in outcome.out and "1 of 5 tasks passed" in outcome.out
+    for line in ("unsolved: its solution fails", "free: doing nothing passes", "own programs"):
         assert line in outcome.out
     write_task(tmp_path / "built", **{"environment/Dockerfile": "FROM x\nRUN true"})
     cli("check-tasks", "built", "--sandbox", "bubblewrap").refused("built: its Dockerfile has RUN")

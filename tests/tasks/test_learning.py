@@ -22,7 +22,18 @@ from common.train.task_batches import TaskBatches
 from common.train.torch_backend import TorchBackend
 
 from ..forked_ranks import run_alone, run_ranks
-from ..helpers import ROOT, column, distance, read_lines, record_of, run_python, steps_of, weights_of, write_rows
+from ..helpers import (
+    ROOT,
+    column,
+    distance,
+    numbered_rows,
+    read_lines,
+    record_of,
+    run_python,
+    steps_of,
+    weights_of,
+    write_rows,
+)
 from ..train.test_objectives import opened
 from .making import needs_bubblewrap, write_tasks
 
@@ -33,8 +44,8 @@ def low(completion_ids, **_):
 def rare(completion_ids, **_):
     return [ids[0] < 24 for ids in completion_ids]
 
-def never(completions, **_):
-    return [0] * len(completions)
+def by_the_task(prompts, **_):
+    return [int(prompt[-2]) % 2 for prompt in prompts]
 
 def by_a_file(completions, completion_ids, **_):
     with open("unit.txt") as file:
@@ -186,7 +197,7 @@ def test_what_has_no_reward_is_counted_and_a_run_without_a_signal_stops(on_rows,
     rewards, first = [row["reward"] for row in rows if not row["broken"]], steps_of(tmp_path / "run")[0]
     assert first["broken_tries"] == 32 - len(rewards) > 0 and first["reward"] == pytest.approx(fmean(rewards))
     assert f"cut off tries {first['cut_off_tries']}" in outcome.out and "tries broke" in outcome.err
-    outcome = cli("train", *on_rows, "--reward", "rewards.py:never", "--max-steps", 99, "--output-dir", "idle")
+    outcome = cli("train", *on_rows, "--reward", "rewards.py:by_the_task", "--max-steps", 99, "--output-dir", "idle")
     assert outcome.status == 1 and "In 10 steps" in outcome.err and "demonstrations" in outcome.err
     assert [steps_of(tmp_path / "idle")[0][name] for name in ("tasks_without_signal", "computed_tokens")] == [4, 0]
 
@@ -212,6 +223,35 @@ def test_from_goes_on_with_the_same_weights_and_the_next_tasks_and_eval_asks_the
     assert "10 of the base model's 10 tries are known" in outcome.err and "5 of the tuned model's" in outcome.err
     assert len((tmp_path / "asked.txt").read_text()) == 20
     assert all(after[side]["reward"] == -2 * before[side]["reward"] < 0 for side in ("base", "tuned"))
+
+
+def test_eval_leaves_out_the_tasks_that_the_run_or_an_earlier_one_trained_on(on_rows, cli, tmp_path):
+    cli("train", *on_rows, "--max-steps", 1, "--tries", 2).succeeded()
+    on_data = (
+        "--from",
+        "run",
+        "--data",
+        write_rows(tmp_path / "chats.jsonl", numbered_rows(8)),
+        "--max-steps",
+        1,
+        "--report-to",
+        "none",
+    )
+    cli("train", *on_data, "--output-dir", "next").succeeded()
+    assert record_of(tmp_path / "next")["settings"]["quantization"] == "none"
+    assert "4bit" not in cli("plan", *on_data[:4]).succeeded().out
+    assert cli("check-data", *on_data[:4], "--json").figures["conversations"] == 8
+
+    asking = ("--reward", "rewards.py:low", "--tries", 1, "--max-new-tokens", 2, "--json")
+    held_out = {row["task"] for row in read_lines(tmp_path / "run/tries/validation/step-00000.jsonl")}
+    for run in ("run", "next"):
+        found = json.loads(cli("eval", run, "--tasks", "rows.jsonl", *asking).out)
+        assert {task["name"] for task in found["tasks"]["by_task"]} == held_out and len(held_out) == 2
+        assert found["tasks"]["files"]["tuned"].startswith("validation/")
+        assert "Left out 18 tasks that the run was trained on." in found["notes"]
+    seen = read_lines(tmp_path / "run/tries/train/step-00001.jsonl")[0]["messages"][0]["content"]
+    write_rows(tmp_path / "seen.jsonl", [{"prompt": seen}])
+    assert "trained on all of these" in cli("eval", "run", "--tasks", "seen.jsonl", *asking).out
 
 
 def test_a_sampler_that_has_drifted_stops_the_run(on_rows, cli, monkeypatch):

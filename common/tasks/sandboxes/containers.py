@@ -44,11 +44,12 @@ def image_of(engine: str, task: HarborTask) -> str:
             how = (
                 ["pull", "--", name]
                 if task.image
-                else ["build", "-t", name, str(task.folder.resolve() / "environment")]
+                else ["build", "--force-rm", "-t", name, str(task.folder.resolve() / "environment")]
             )
-            ended = subprocess.run([engine, *how], capture_output=True, text=True, errors="replace")
+            ended = subprocess.run([engine, *how], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
             if ended.returncode:
-                raise UserError(f"{engine} cannot get the image of {task.name}:\n{ended.stderr.strip()[-800:]}")
+                said = ended.stdout.decode(errors="replace").strip()[-800:]
+                raise UserError(f"{engine} cannot get the image of {task.name}:\n{said}")
         return name
 
 
