@@ -227,16 +227,8 @@ def test_from_goes_on_with_the_same_weights_and_the_next_tasks_and_eval_asks_the
 
 def test_eval_leaves_out_the_tasks_that_the_run_or_an_earlier_one_trained_on(on_rows, cli, tmp_path):
     cli("train", *on_rows, "--max-steps", 1, "--tries", 2).succeeded()
-    on_data = (
-        "--from",
-        "run",
-        "--data",
-        write_rows(tmp_path / "chats.jsonl", numbered_rows(8)),
-        "--max-steps",
-        1,
-        "--report-to",
-        "none",
-    )
+    write_rows(tmp_path / "chats.jsonl", numbered_rows(8))
+    on_data = ("--from", "run", "--data", "chats.jsonl", "--max-steps", 1, "--report-to", "none")
     cli("train", *on_data, "--output-dir", "next").succeeded()
     assert record_of(tmp_path / "next")["settings"]["quantization"] == "none"
     assert "4bit" not in cli("plan", *on_data[:4]).succeeded().out
