@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 import uuid
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -22,6 +23,7 @@ from common.settings.recipes import resolve
 from common.settings.validation import validate_tasks
 from common.tasks.running import Runner, jobs_for
 from common.tasks.sandboxes import bubblewrap, containers
+from common.tasks.sandboxes.sandbox import Broken
 from common.tasks.task import read_tasks
 
 from ..helpers import ROOT
@@ -183,6 +185,16 @@ def test_memory_processes_and_output_are_limited(tried):
     many, loud = tried(forks, "seq 1000000").results
     assert "fork" in many.lower()
     assert len(loud) < 8100 and loud.startswith("1\n2\n") and loud.endswith("\n1000000")
+
+
+def test_files_that_cannot_be_placed_break_the_try_and_are_not_taken_for_commands(tmp_path):
+    large = {"tests/large.txt": "exit\n" * 10**6}
+    (task,) = read_tasks(write_task(tmp_path / "task", config="[environment]\nstorage_mb = 1", **large))["train"]
+    with closing(bubblewrap.Bubblewrap(task)) as sandbox:
+        sandbox.start()
+        with pytest.raises(Broken, match="files cannot be placed"):
+            sandbox.reward()
+        assert sandbox.run("echo alive", 10).text == "alive\n"
 
 
 def test_the_disk_is_limited(tried, kind):

@@ -60,6 +60,8 @@ class Bubblewrap(ShellSandbox):
         placement = placement_of(self.task)
         self.workdir = placement.workdir
         self.variables = placement.variables | self.task.variables["environment"]
+        if self.variables["PATH"] == PATH:  # the shell has it, and a command without variables starts sooner
+            del self.variables["PATH"]
         self._channel, theirs = socket.socketpair()
         with theirs:
             self._their_channel = theirs.fileno()
@@ -80,7 +82,7 @@ class Bubblewrap(ShellSandbox):
         # With twice the room, so that an agent cannot escape its reward by filling the disk.
         tests = self._open([], [agents.output], 2 * self.task.limits.disk_mb)
         agents.send(f"kill -9 -1; exec {pack} {shlex.join(left_out)} .\n".encode())
-        unpack = f"said=$(tar -xpC / --no-same-owner 2>&1 <&{agents.output}); status=$?; exec {agents.output}<&-"
+        unpack = f"said=$(exec tar -xpC / --no-same-owner 2>&1 <&{agents.output}); status=$?; exec {agents.output}<&-"
         carried = tests.ask(f"{unpack}; printf '%s\\0%s\\0\\0' $status \"${{said:0:1000}}\"", _SECONDS_TO_CARRY)
         _end(agents)
         if carried.status:
@@ -110,7 +112,7 @@ class Bubblewrap(ShellSandbox):
         command += [*mounts, "--remount-ro", "/etc", "--chdir", "/", "bash", "--norc"]
         each_command = f"-u {limits.processes} -f {limits.disk_mb * 1024} -c 0"
         try:
-            shell = self.open_shell(["env", "-i", *command], each_command, [*inherited, *written.values()])
+            shell = self.open_shell(command, each_command, [*inherited, *written.values()], variables={})
         finally:
             for descriptor in written.values():
                 os.close(descriptor)

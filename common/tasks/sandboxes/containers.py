@@ -1,5 +1,6 @@
 """Docker and Podman, for tasks that need their image. The tests get a new container, from the agent's files."""
 
+import os
 import shlex
 import socket
 import subprocess
@@ -120,7 +121,7 @@ class Container(ShellSandbox):
         command += ["--http-proxy=false", "--stop-timeout", "0"] if self._engine == "podman" else []
         self._made.append(["rm", "-f", name])
         command += ["--entrypoint", "bash", "--", image, "-c", _FIRST_PROCESS]
-        self.open_shell(command, f"-f {limits.disk_mb * 1024} -c 0")
+        self.open_shell(command, f"-f {limits.disk_mb * 1024} -c 0", [], os.environ)
 
     def _watch_the_disk(self) -> None:
         """An engine can give a container a quota only on a few file systems, and `ulimit` limits each file alone."""

@@ -14,7 +14,7 @@ from ..task import HarborTask
 
 SHOWN_BYTES = 8000  # of a command's output: half from each end
 TIMED_OUT = 124
-_SECONDS_FOR_A_CHORE = 120
+SECONDS_FOR_A_CHORE = 120
 # Whatever the agent left where the tests and the reward go, and its links into those places.
 _CLEAR_FOR_THE_TESTS = r"""
 if [ -L /logs ] || [ ! -d /logs ]; then rm -f /logs; fi
@@ -89,13 +89,17 @@ class Sandbox(ABC):
         tested = self.run(_RUN_A_SCRIPT.format("/tests/test.sh"), seconds, variables)
         if tested.status == TIMED_OUT:
             raise Broken(f"the tests took more than {seconds:g} s")
-        written = self.run(_READ_THE_REWARD, _SECONDS_FOR_A_CHORE)
+        written = self.chore(_READ_THE_REWARD)
         if written.status:
             raise Broken(f"the tests wrote no /logs/verifier/reward.txt ({last_line(tested.text)})")
         return _parsed_reward(written.text), tested.text
 
+    def chore(self, command: str) -> Output:
+        """A short command of our own, which needs neither the task's folder nor its variables."""
+        return self.run(command, SECONDS_FOR_A_CHORE)
+
     def must_run(self, command: str, failure: str) -> None:
-        output = self.run(command, _SECONDS_FOR_A_CHORE)
+        output = self.chore(command)
         if output.status:
             raise Broken(f"{failure.lower()} ({last_line(output.text)})")
 

@@ -16,15 +16,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..task import HarborTask
-from .sandbox import SHOWN_BYTES, Broken, Output, Sandbox, archive_of, last_line, shortened
+from .sandbox import SECONDS_FOR_A_CHORE, SHOWN_BYTES, Broken, Output, Sandbox, archive_of, last_line, shortened
 
 OUTPUT_FOLDER, OUTPUT_BYTES = "/.output", 32 * 2**20
 _SECONDS_TO_ANSWER, _SECONDS_TO_START = 15, 120
 # Output goes to a file, since a process in the background would keep a pipe open.
+# Starting programs is most of what a try costs, so a chore, which is a command of our own, runs in this shell.
 _FUNCTIONS = f"""
 run() {{
     local out={OUTPUT_FOLDER}/$((++count)) head= tail= status
-    (limit; cd "$1" 2> /dev/null; exec timeout -k 1 "$2" env "${{@:4}}" bash -c "$3") < /dev/null &> $out
+    (limit; cd "$1" 2> /dev/null; exec timeout -k 1 "$2" "${{@:4}}" bash -c "$3") < /dev/null &> $out
     status=$?
     local LC_ALL=C
     if [ -f $out ]; then
@@ -34,10 +35,10 @@ run() {{
     fi
     printf '%s\\0%s\\0%s\\0' $status "$head" "$tail"
 }}
-put() {{
-    local said
-    said=$(head -c $1 | {{ tar -xC / --no-same-owner --no-overwrite-dir 2>&1; s=$?; cat > /dev/null; exit $s; }})
-    printf '%s\\0%s\\0\\0' $? "${{said:0:1000}}"
+chore() {{
+    local said LC_ALL=C
+    said=$(eval "$1" 2>&1)
+    printf '%s\\0%s\\0\\0' $? "${{said:0:{SHOWN_BYTES}}}"
 }}
 """
 # The host cannot bind on the sandbox's loopback, so this does, and hands the socket over.
@@ -56,7 +57,9 @@ socket.send_fds(host, [b"."], [listener.fileno()])
 class Shell:
     """The process, and what it answers. `limits` are `ulimit`'s flags for each command."""
 
-    def __init__(self, command: Sequence[str], limits: str, inherited: Sequence[int] = ()) -> None:
+    def __init__(
+        self, command: Sequence[str], limits: str, inherited: Sequence[int], variables: Mapping[str, str]
+    ) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - until `close`
         # In a session of its own, Ctrl-C does not reach it, and so breaks no try that may yet be finished.
         self.process = subprocess.Popen(
@@ -66,6 +69,7 @@ class Shell:
             stderr=self._errors,
             bufsize=0,
             pass_fds=inherited,
+            env=variables,
             start_new_session=True,
         )
         assert self.process.stdin and self.process.stdout
@@ -100,8 +104,13 @@ class Shell:
         )
         return Output(int(answer[1]), text)
 
+    def chore(self, command: str, content: bytes = b"") -> Output:
+        return self.ask(shlex.join(["chore", command]), SECONDS_FOR_A_CHORE, content)
+
     def put(self, archive: bytes) -> None:
-        placed = self.ask(f"put {len(archive)}", _SECONDS_TO_START, archive)
+        # What tar left unread would be taken for commands.
+        unpack = "tar -xiC / --no-same-owner --no-overwrite-dir || { cat > /dev/null; exit 1; }"
+        placed = self.chore(f"head -c {len(archive)} | {{ {unpack}; }}", archive)
         if placed.status:
             raise Broken(f"the task's files cannot be placed ({last_line(placed.text)})")
 
@@ -136,9 +145,11 @@ class ShellSandbox(Sandbox):
     def shell(self) -> Shell:
         return self._shells[-1]
 
-    def open_shell(self, command: Sequence[str], limits: str, inherited: Sequence[int] = ()) -> Shell:
+    def open_shell(
+        self, command: Sequence[str], limits: str, inherited: Sequence[int], variables: Mapping[str, str]
+    ) -> Shell:
         try:
-            self._shells.append(Shell(command, limits, inherited))
+            self._shells.append(Shell(command, limits, inherited, variables))
         except OSError as error:
             raise Broken(f"the sandbox cannot start ({error.strerror})") from error
         if self._is_killed:
@@ -147,10 +158,13 @@ class ShellSandbox(Sandbox):
 
     def run(self, command: str, seconds: float, variables: Mapping[str, str] | None = None) -> Output:
         pairs = [f"{name}={value}" for name, value in {**self.variables, **(variables or {})}.items()]
-        words = ["run", self.workdir, f"{max(seconds, 0.01):.2f}", command, "--", *pairs]
+        words = ["run", self.workdir, f"{max(seconds, 0.01):.2f}", command, *(["env", "--", *pairs] if pairs else [])]
         if any("\0" in word for word in words):
             return Output(2, "A command cannot hold a NUL.")
         return self.shell.ask(shlex.join(words), seconds)
+
+    def chore(self, command: str) -> Output:
+        return self.shell.chore(f"exec < /dev/null; {command}")
 
     def put(self, folder: Path, target: str) -> None:
         self.shell.put(archive_of([(folder, target)]))
@@ -158,7 +172,8 @@ class ShellSandbox(Sandbox):
     def hand_over_a_listener(self, address: str) -> None:
         """Through the socket with that descriptor or path."""
         command = shlex.join(["python3", "-I", "-c", _HAND_OVER_A_LISTENER, address])
-        self.must_run(command, "An --agent's command needs python3 in its sandbox")
+        if (ended := self.run(command, SECONDS_FOR_A_CHORE)).status:  # with the task's PATH
+            raise Broken(f"an --agent's command needs python3 in its sandbox ({last_line(ended.text)})")
 
     def kill(self) -> None:
         self._is_killed = True
