@@ -160,6 +160,12 @@ def test_it_cannot_plant_a_reward(tried, planting):
     assert (attempt.reward, attempt.broken) == (0, None)
 
 
+def test_the_tests_python_does_not_run_its_packages(tried):
+    plant = "d=$(python3 -m site --user-site); mkdir -p $d; echo \"open('/app/a', 'w')\" > $d/usercustomize.py"
+    assert tried(plant, "python3 -c pass").reward == 1
+    assert tried(plant, test=f"python3 -c pass; {PASSES_WITH_A}").reward == 0
+
+
 def test_its_links_do_not_lead_the_host_out(tried, tmp_path):
     (tmp_path / "outside").mkdir(mode=0o777)
     (tmp_path / "outside/reward.txt").write_text("1")

@@ -26,6 +26,7 @@ find / -xdev -type l \( -lname '*tests*' -o -lname '*logs*' -o -lname '*verifier
 exec mkdir -p /logs/verifier
 """
 _RUN_A_SCRIPT = 'read -rn2 start < {0}; [ "$start" = "#!" ] || exec bash {0}; [ -x {0} ] || chmod +x {0}; exec {0}'
+_WITHOUT_THE_AGENTS_PACKAGES = "export PYTHONNOUSERSITE=${PYTHONNOUSERSITE-1}"  # Python would run those in ~/.local
 _READ_THE_REWARD = 'for f in /logs/verifier/reward.{json,txt}; do [ -f $f ] && echo "$(< $f)" && exit; done; exit 1'
 
 
@@ -85,8 +86,8 @@ class Sandbox(ABC):
         self.must_run(f"cd /; {_CLEAR_FOR_THE_TESTS}", "The tests' folders cannot be made")
         self.put(self.task.folder / "tests", "/tests")
         seconds = self.task.limits.test_seconds
-        variables = {"PYTHONNOUSERSITE": "1", **self.task.variables["verifier"]}  # Python would run the agent's files
-        tested = self.run(_RUN_A_SCRIPT.format("/tests/test.sh"), seconds, variables)
+        script = f"{_WITHOUT_THE_AGENTS_PACKAGES}; {_RUN_A_SCRIPT.format('/tests/test.sh')}"
+        tested = self.run(script, seconds, self.task.variables["verifier"])
         if tested.status == TIMED_OUT:
             raise Broken(f"the tests took more than {seconds:g} s")
         written = self.chore(_READ_THE_REWARD)
