@@ -26,6 +26,7 @@ from ..settings.validation import validate_tasks
 from ..storage import explaining_failed_writes, remove, replace_text
 from ..tasks.models import with_a_place_for_tools
 from ..tasks.running import Job, Runner, jobs_for
+from ..tasks.sandboxes import agent_folders
 from ..tasks.splits import split_tasks, trained_tasks
 from ..tasks.task import PromptTask, Task, digest_of, read_tasks
 from ..tasks.tries import Row, append_rows, is_solved
@@ -90,7 +91,7 @@ class TaskTrial:
         self._labeller = with_a_place_for_tools(result.labeller) if self._runner.needs_tools else result.labeller
         self.folder = result.folder / TRIES if result.run else Path("output", f"{result.folder.name}-{TRIES}")
         self._split = "validation" if is_held_out else "train"
-        self._digest_of_the_files = digest_of(tasks, settings.agent_folder)
+        self._digest_of_the_files = digest_of(tasks, agent_folders(tasks, settings))
         self.rows: dict[Side, list[Row]] = {}  # the first of each try
         self.files: dict[Side, str] = {}
 

@@ -120,9 +120,9 @@ def refuse_tasks(problems: list[str], what: str, remedy: str) -> None:
         raise UserError(f"{len(problems):,} of the tasks {what}:{listed}\n{remedy}")
 
 
-def digest_of(tasks: list[Task], agent_folders: Sequence[str] = ()) -> str:
+def digest_of(tasks: list[Task], agent_folders: Sequence[Path] = ()) -> str:
     """Of what they hold."""
-    agent = [_digest_of_a_folder(Path(folder).expanduser()) for folder in agent_folders]
+    agent = map(_digest_of_a_folder, agent_folders)
     return _digest([*((task.name, task.digest) for task in tasks), *agent])
 
 
@@ -284,7 +284,7 @@ def _prompt_task(row: Any, name: str) -> PromptTask:
 
 
 def _digest_of_a_folder(folder: Path) -> str:
-    files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
+    files = [path for path in sorted(folder.rglob("*")) if os.access(path, os.R_OK) and path.is_file()]
     return _digest([(path.relative_to(folder).as_posix(), hash_file(path)) for path in files])
 
 

@@ -20,6 +20,7 @@ from ..storage import hash_file
 from ..tasks.agents import BASH
 from ..tasks.models import with_a_place_for_tools
 from ..tasks.rewards import split_reference
+from ..tasks.sandboxes import agent_folders
 from ..tasks.splits import split_tasks, trained_tasks
 from ..tasks.task import HarborTask, Task, digest_of
 from .data import PreparedData, with_real_base
@@ -31,7 +32,8 @@ _SAMPLED_TO_PLAN, _ASSUMED_TURNS, _ASSUMED_ANSWER_TOKENS = 50, 5, 100
 
 def describe_tasks(settings: Settings) -> dict[str, Any]:
     """For `describe_command`: the tasks, the agent's folders and the reward by their content."""
-    described = {"tasks": digest_of(list(chain(*split_tasks(settings).values())), settings.agent_folder)}
+    tasks = list(chain(*split_tasks(settings).values()))
+    described = {"tasks": digest_of(tasks, agent_folders(tasks, settings))}
     if settings.reward:
         path, name = split_reference(settings.reward)
         described["reward"] = f"{hash_file(path)}:{name}"

@@ -262,6 +262,7 @@ def test_a_sampler_that_has_drifted_stops_the_run(on_rows, cli, monkeypatch):
         (("--tries", 1), "--tries"),
         (("--data", "rows.jsonl"), "--data"),
         (("--agent", "codex"), "--agent"),
+        (("--agent", "codex", "--agent-folder", "/"), "would show the agent your home"),
         (("--reward", "rewards.py:absent"), "no function absent"),
         (("--sampler-url", "http://user:key@127.0.0.1:1"), "VLLM_API_KEY"),
     ],

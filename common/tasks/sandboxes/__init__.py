@@ -11,7 +11,7 @@ from ...console import counted, say
 from ...errors import UserError
 from ...settings.schema import TaskSettings
 from ..dockerfile import NeedsImage
-from ..task import HarborTask, refuse_tasks
+from ..task import HarborTask, Task, refuse_tasks
 from . import bubblewrap, containers, harbor
 from .sandbox import Broken, Sandbox
 
@@ -24,8 +24,7 @@ class Sandboxes:
 
     def __init__(self, tasks: Sequence[HarborTask], settings: TaskSettings) -> None:
         self._settings = settings
-        self._folders = [Path(folder).expanduser().resolve() for folder in settings.agent_folder]
-        self._check_the_agents_folders(tasks)
+        self._folders = agent_folders(tasks, settings)
         kinds, need_images, incomplete = {}, [], []
         for task in tasks:
             try:
@@ -101,15 +100,6 @@ class Sandboxes:
     def _running_engine(self) -> str | None:
         return next((engine for engine, why in self._why_no_engine.items() if why is None), None)
 
-    def _check_the_agents_folders(self, tasks: Sequence[HarborTask]) -> None:
-        for folder in self._folders:
-            if not folder.is_dir():
-                raise UserError(f"There is no folder {folder}. Check --agent-folder.")
-            holds_a_task = any(task.folder.resolve().is_relative_to(folder) for task in tasks)
-            if holds_a_task or Path.home().resolve().is_relative_to(folder):
-                what = "the tests and the solutions" if holds_a_task else "your home"
-                raise UserError(f"--agent-folder {folder} would show the agent {what}. Name its own folder alone.")
-
     def _try_bubblewrap(self, task: HarborTask) -> None:
         try:
             with self.new(task) as sandbox:
@@ -119,3 +109,17 @@ class Sandboxes:
                 f"bubblewrap does not work here: {error}. It needs version 0.8 or newer, and user namespaces. For root "
                 "it runs as nobody, who must be able to read it and each --agent-folder. Or use --sandbox docker."
             ) from error
+
+
+def agent_folders(tasks: Sequence[Task], settings: TaskSettings) -> list[Path]:
+    """Refuses one that would show the agent too much."""
+    folders = [Path(folder).expanduser().resolve() for folder in settings.agent_folder]
+    of_tasks = [task.folder.resolve() for task in tasks if isinstance(task, HarborTask)] if folders else []
+    for folder in folders:
+        if not folder.is_dir():
+            raise UserError(f"There is no folder {folder}. Check --agent-folder.")
+        holds_a_task = any(each.is_relative_to(folder) for each in of_tasks)
+        if holds_a_task or Path.home().resolve().is_relative_to(folder):
+            what = "the tests and the solutions" if holds_a_task else "your home"
+            raise UserError(f"--agent-folder {folder} would show the agent {what}. Name its own folder alone.")
+    return folders
