@@ -25,6 +25,12 @@ CLIENTS = {
     "Claude Code": ("claude", "-p 'Read the note.' --allowedTools Bash", "Bash", {"command": "cat note.txt"}),
     "Codex": ("codex", "exec --skip-git-repo-check 'Read the note.'", "exec_command", {"cmd": "cat note.txt"}),
 }
+# So small a model loses its way after a result that is framed otherwise than the one that it learned.
+BEFORE_A_RESULT = {
+    "Claude Code": "",
+    "Codex": "Chunk ID: 73adda\nWall time: 0.0000 seconds\nProcess exited with code 0\n"
+    "Original token count: 7\nOutput:\n",
+}
 
 
 @pytest.mark.integration
@@ -63,7 +69,7 @@ def test_it_completes_a_turn_with_a_call_and_its_result(client, cli, tmp_path):
     call = {"id": "a", "function": {"name": tool, "arguments": arguments}}
     row["messages"] += [
         {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "a", "content": "The ladder is in the attic."},
+        {"role": "tool", "tool_call_id": "a", "content": BEFORE_A_RESULT[client] + "The ladder is in the attic."},
         {"role": "assistant", "content": ANSWER},
     ]
     printed, exchanges = session("second", [row], 70)

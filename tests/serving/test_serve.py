@@ -326,3 +326,15 @@ def test_a_reply_reads_the_same_however_it_is_cut(owner):
         assert read(text) == (reasoning, "Wait [a] <bit>.", [("sky", each) for each in ARGUMENTS])
     _, content, calls = read(text[: text.index("17")])
     assert not calls and content.startswith("Wait") and "sky" in content
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_a_call"),
+    [("look", '"x"', True), ("", '"x"', False), ("look", '"\\ud800"', False), ("look", "[" * 200 + "]" * 200, False)],
+    ids=["sound", "no name", "half a character", "too deep"],
+)
+def test_a_call_that_could_not_be_read_back_stays_text(name, value, is_a_call, agent):
+    splitter = Splitter("", call_syntax(Result(agent).labeller), TOOLS)
+    text = f'<tool_call>{{"name": "{name}", "arguments": {{"key": {value}}}}}</tool_call>'
+    assert not splitter.feed(text)
+    assert splitter.finish() == (([], [("look", {"key": "x"})]) if is_a_call else ([("text", text)], []))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ...families import all_families
 from ...families.calls import Call, Syntax, Untyped
 from ..conversation import BadRow, Conversation
+from ..read.values import check_nesting
 from .labels import Labeller
 from .template import THINK_TAGS, Tools
 
@@ -22,9 +23,14 @@ class CallSyntax(NamedTuple):
     def read(self, text: str) -> list[Call]:
         """None of them, if one cannot be read. Reasoning is passed over."""
         try:
-            return list(self.reader(text.rpartition(THINK_TAGS[1])[2].strip()))
-        except (ValueError, RecursionError):
+            calls = list(self.reader(text.rpartition(THINK_TAGS[1])[2].strip()))
+            # A call comes back, in the next request or as data, so it must be one that the readers take.
+            for _, arguments in calls:
+                check_nesting(arguments)
+            json.dumps(calls, ensure_ascii=False).encode()  # half of a surrogate pair raises
+        except (ValueError, RecursionError, BadRow):
             return []
+        return calls if all(name for name, _ in calls) else []
 
 
 def call_syntax(labeller: Labeller) -> CallSyntax | None:
