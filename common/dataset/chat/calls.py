@@ -27,7 +27,7 @@ class CallSyntax(NamedTuple):
             # A call comes back, in the next request or as data, so it must be one that the readers take.
             for _, arguments in calls:
                 check_nesting(arguments)
-            json.dumps(calls, ensure_ascii=False).encode()  # half of a surrogate pair raises
+            json.dumps(calls, ensure_ascii=False, default=repr).encode()  # half of a surrogate pair raises
         except (ValueError, RecursionError, BadRow):
             return []
         return calls if all(name for name, _ in calls) else []
