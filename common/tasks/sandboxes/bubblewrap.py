@@ -30,7 +30,7 @@ _USERS, _GROUPS, _HOSTS = "root:x:0:0:root:/root:/bin/bash\n", "root:x:0:\n", "1
 _WRITTEN_TO_ETC = {"passwd": _USERS, "group": _GROUPS, "hosts": _HOSTS}
 _NOT_THE_TRYS_OWN = (*_PROGRAMS, "/etc", "/dev", "/proc", OUTPUT_FOLDER)
 _NOBODY = "65534"
-_SHARED_MEMORY_BYTES, _SECONDS_BETWEEN_LOOKS, _SECONDS_TO_CARRY = 64 * 2**20, 0.25, 120
+_SHARED_MEMORY_BYTES, _SECONDS_BETWEEN_LOOKS = 64 * 2**20, 0.25
 
 
 @cache
@@ -82,8 +82,8 @@ class Bubblewrap(ShellSandbox):
         # With twice the room, so that an agent cannot escape its reward by filling the disk.
         tests = self._open([], [agents.output], 2 * self.task.limits.disk_mb)
         agents.send(f"kill -9 -1; exec {pack} {shlex.join(left_out)} .\n".encode())
-        unpack = f"said=$(exec tar -xpC / --no-same-owner 2>&1 <&{agents.output}); status=$?; exec {agents.output}<&-"
-        carried = tests.ask(f"{unpack}; printf '%s\\0%s\\0\\0' $status \"${{said:0:1000}}\"", _SECONDS_TO_CARRY)
+        carried = tests.chore(f"exec tar -xpC / --no-same-owner <&{agents.output}")
+        tests.send(f"exec {agents.output}<&-\n".encode())
         _end(agents)
         if carried.status:
             raise Broken(f"the agent's files cannot be carried to the tests ({last_line(carried.text)})")
