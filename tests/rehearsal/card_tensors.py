@@ -93,6 +93,8 @@ class Card(TorchDispatchMode):
             self._wait()
         is_transfer = kind in _COPIES and bool(on_host)
         self.launches += not (operation.is_view or kind in _ONLY_ALLOCATING or is_transfer)
+        if operation.namespace == "c10d":
+            return _collective(operation, args, kwargs)
         return self._on_the_host(operation, args, kwargs, ends_on_card)
 
     def _on_the_host(self, operation, args, kwargs, ends_on_card):
@@ -167,6 +169,22 @@ class _SameThread(Executor):
         future = Future()
         future.set_result(function())
         return future
+
+
+def _collective(operation, args, kwargs):
+    """Runs it on copies. gloo's threads keep their tensors until they are next scheduled, which `held` would count."""
+    originals = {}
+
+    def copied(tensor):
+        copy = _values(tensor).clone()
+        originals[copy] = tensor
+        return copy
+
+    result = operation(*tree_map_only(torch.Tensor, copied, args), **kwargs)
+    torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()
+    for copy, tensor in originals.items():
+        _values(tensor).copy_(copy)
+    return tree_map_only(torch.Tensor, originals.get, result)
 
 
 def _values(tensor):

@@ -26,6 +26,17 @@ def gather_objects(ranks, value, device):
     return gathered or []
 
 
+def gloo_at_its_slowest():
+    """As on a busy machine, a finished all-gather still holds its tensors when the next collective runs."""
+    all_gather, finished = dist.all_gather, []
+
+    def keeping_its_work(*args, **kwargs):
+        finished.append(all_gather(*args, **kwargs, async_op=True))
+        finished[-1].wait()
+
+    return mock.patch.object(dist.distributed_c10d, "all_gather", keeping_its_work)
+
+
 def measure(rank, folder, to_first):
     """The bytes of the whole state, and the most that saving and loading add to this rank's card."""
     os.environ[RENDEZVOUS_VARIABLE] = (folder / "store").as_uri()
@@ -35,7 +46,7 @@ def measure(rank, folder, to_first):
     flags = {"gpus": 2, "sharding": "experts", "lora_targets": ["experts"], "kernels": "stock"}
     plan = plan_for("kimi-k2-1t", typical_machine("h100", 2), **flags)
     as_nccl = mock.patch.object(dist.distributed_c10d, "_get_object_coll_device", lambda _=None: "cuda")
-    with rehearsing(90) as card, as_nccl:
+    with rehearsing(90) as card, as_nccl, gloo_at_its_slowest():
         backend = open_backend(plan, ranks=ranks)
         take_step(backend, 1, ROWS, 1e-4)
         card.peak = before = card.held
