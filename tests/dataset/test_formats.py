@@ -190,6 +190,7 @@ def test_every_container(check, tmp_path, monkeypatch, seed):
         .replace("\n", "\r\n")
         .encode("utf-8-sig"),
         "table.tsv": table(rows, "\t").encode("utf-16"),
+        "from a chat.csv": f"Here it is:\n\n```csv\n{table(rows)}```\n".encode(),
         "table.csv.gz": gzip.compress(table(rows).encode()),
         "columns.parquet": parquet(rows),
     }
@@ -259,6 +260,7 @@ def test_a_bad_row_stops_the_run_or_is_listed(train, tmp_path, line, cause):
         ("quote.csv", b'instruction,output\na,"b\nc,d\n', "line 2: broken quotes"),
         ("header.csv", b'instruction,"output"x,input\na,b,c\n', "line 1: broken quotes"),
         ("wide.csv", b"instruction,output\na,b,c\n", "3 cells under 2"),
+        ("fenced.csv", b"```\ntext\nOne.\n```\nAnything else?\n", "line 5: it stands below the fence"),
         ("bare.csv", b"a,b\nc,d\n", "--column"),
         ("sheet.xlsx", b"PK\x03\x04", "spreadsheet"),
     ],

@@ -13,6 +13,7 @@ from ..conversation import BadRow
 
 _HEADER_SEARCH_LINES = 30
 _QUOTING_SEARCH_LINES = 1000
+_FENCE = "```"
 _QUOTED_CELL_WITH_A_QUOTE = re.compile(r'(?:^|\t)"[^\t"]*""[^\t]*"(?:\t|\r?$)')
 
 
@@ -47,7 +48,8 @@ def table_rows(
     keys = [name or f"unnamed_column_{number}" for number, name in enumerate(header[:named], 1)]
     keys[0] = header[0]  # without a name, it is the index that pandas writes
     may_be_plain = delimiter == "\t" and not _was_written_with_quoting(top[skipped], remaining)
-    while text := remaining.peek():
+    is_fenced = any(line.startswith(_FENCE) for line in top[:skipped])  # as a chat gives a table
+    while (text := remaining.peek()) and not (is_fenced and text.strip() == _FENCE):
         line = remaining.count + 1
         if may_be_plain and _has_quotes_as_text(remaining, len(header)):
             cells = _plain_cells(next(remaining))
@@ -64,6 +66,9 @@ def table_rows(
             yield line, bad
         else:
             yield line, dict(zip(keys, cells, strict=False))
+    for text in remaining:
+        if text.strip() not in ("", _FENCE):
+            yield remaining.count, BadRow("it stands below the fence that ends the table")
 
 
 class _Lines(Iterator[str]):
