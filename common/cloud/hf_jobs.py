@@ -19,7 +19,7 @@ from ..dataset.read.kept import keep_rows
 from ..dataset.read.prompts import read_prompts
 from ..dataset.training_data import Batches, TrainingData
 from ..errors import BackendRefusal, UserError
-from ..runs.run import TRAINED_TASKS, Run
+from ..runs.run import Run
 from ..settings.paths import PACKAGE, SHIPPED_FILES, bundled_file, template_file
 from ..settings.recipes import finished_record, starting_adapter, starting_weights
 from ..settings.schema import CLOUD_SETTINGS, DataSettings, Settings
@@ -242,8 +242,6 @@ def _add_weights(archive: tarfile.TarFile, settings: Settings) -> dict[str, Any]
             archive.add(adapter / name, f"from/{name}")
         _add_text(archive, "from/run.json", json.dumps(finished_record(adapter) | {"base_weights": None}))
         changes["from_run"] = Path("from")
-        if (adapter / TRAINED_TASKS).exists():
-            archive.add(adapter / TRAINED_TASKS, f"from/{TRAINED_TASKS}")
         if settings.new_since and (adapter / ANSWERS).exists():  # the rows are selected already, but replay goes on
             archive.add(adapter / ANSWERS, f"from/{ANSWERS}")
             changes["new_since"] = Path("from")

@@ -17,7 +17,7 @@ from ..console import say, warn
 from ..dataset.read.kept import KEPT_ROWS
 from ..errors import first_line
 from ..runs.following import in_a_thread
-from ..runs.run import REPORT, Run
+from ..runs.run import REPORT, TRAINED_TASKS, Run
 from ..settings.schema import Settings
 from .hub_client import HubClient
 
@@ -25,7 +25,7 @@ REPO_VARIABLE, TIMEOUT_VARIABLE = "ZEN_TRAINER_REPO", "ZEN_TRAINER_TIMEOUT_SECON
 STARTED = "started"  # a file that the job's script makes first of all
 RUN_FOLDER, RESULT = "run", "result.tar"  # here, and in the repository
 
-_KEPT_BY_THE_USER = (REPORT, KEPT_ROWS, "bad_rows.jsonl")
+_KEPT_BY_THE_USER = (REPORT, KEPT_ROWS, TRAINED_TASKS, "bad_rows.jsonl")
 _NEEDED_TO_RESUME = ("run.json", "metrics.jsonl", "replay.json", "reference.json", "tensorboard/**/*tfevents*")
 _SECONDS_BETWEEN_LOOKS, _SECONDS_AFTER_A_FAILURE = 0.5, 60
 _MOST_SECONDS_TO_SAVE = 900

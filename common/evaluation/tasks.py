@@ -17,7 +17,7 @@ from ..errors import TrainingError, UserError
 from ..inference import Side
 from ..inference.loading import LoadedModels
 from ..inference.result import Result
-from ..runs.run import TRIES
+from ..runs.run import TRIES, trained_tasks
 from ..serving.model import ServedModel
 from ..settings.paths import cache_folder
 from ..settings.recipes import located
@@ -27,7 +27,7 @@ from ..storage import explaining_failed_writes, remove, replace_text
 from ..tasks.models import with_a_place_for_tools
 from ..tasks.running import Job, Runner, jobs_for
 from ..tasks.sandboxes import agent_folders
-from ..tasks.splits import split_tasks, trained_tasks
+from ..tasks.splits import split_tasks
 from ..tasks.task import PromptTask, Task, digest_of, read_tasks
 from ..tasks.tries import Row, append_rows, is_solved
 
@@ -63,7 +63,7 @@ def open_trial(result: Result, given: dict[str, Any], most: int, notes: list[str
         notes.append("The run was trained on all of these tasks, so its gain says nothing of others.")
     elif len(untrained) < len(tasks):
         notes.append(f"Left out {counted(len(tasks) - len(untrained), 'task')} that the run was trained on.")
-        tasks, is_held_out = untrained, True
+        tasks, is_held_out = untrained, is_held_out or bool(run.tasks)  # after good tries, the rest are the next ones
     if len(tasks) > most:
         notes.append(f"{most:,} of the {len(tasks):,} tasks were drawn. --max-samples allows more.")
         tasks = [tasks[number] for number in sorted(shuffled(np.arange(len(tasks)), 0)[:most])]

@@ -1,14 +1,10 @@
 """Which tasks are trained on, and which are held out."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 
 from ..dataset.order import hold_out
 from ..dataset.read.sources import Split
 from ..errors import UserError
-from ..runs.run import TRAINED_TASKS
 from ..settings.schema import Settings
 from .task import Task, read_tasks
 
@@ -35,12 +31,3 @@ def split_tasks(settings: Settings) -> dict[Split, list[Task]]:
     if not splits["train"]:
         raise UserError(f"No task of {settings.tasks} is left to train on. Lower --val-split, or add some.")
     return splits
-
-
-def trained_tasks(run_folder: Path) -> set[str]:
-    """The digests of the tasks that a run, and those that it came from, could take their rewards from."""
-    path = run_folder / TRAINED_TASKS
-    try:
-        return set(json.loads(path.read_bytes())) if path.exists() else set()
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"{path} is damaged. Restore it, or remove it: the tasks then count as untrained.") from error

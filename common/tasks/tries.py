@@ -35,6 +35,7 @@ class Try:
     task: str
     number: int
     is_greedy: bool = False
+    task_digest: str = ""  # by which a run on its rows knows the task, wherever that lies
     calls: list[ModelCall] = field(default_factory=list)
     conversations: list[Conversation] = field(default_factory=list)  # of each call, with its answer
     ending: Ending = "finished"
@@ -50,7 +51,7 @@ class Try:
     def rows(self, **columns: Any) -> list[Row]:
         """One for each of its conversations, as `--data` reads them. The first also has the calls."""
         own = {"task": self.task, "try": self.number, "greedy": self.is_greedy, **columns, "reward": self.reward}
-        own |= {"broken": self.broken, "ending": self.ending}
+        own |= {"broken": self.broken, "ending": self.ending, "task_digest": self.task_digest}
         conversations = joined([{**each, "messages": list(each["messages"])} for each in self.conversations], Counter())
         first, *others = [own | as_row(each) for each in conversations or [Conversation(messages=[])]]
         first |= {"test_output": self.test_output, "answer_text": self.answer_text, "calls": list(self._stored_calls())}

@@ -22,10 +22,9 @@ from ..families import hub
 from ..modeling.twins import twin_folder
 from ..planner.architecture import Architecture
 from ..planner.timing import Workload
-from ..runs.run import TRAINED_TASKS, Run
+from ..runs.run import TRAINED_TASKS, Run, trained_tasks
 from ..settings.recipes import READING_OPTIONS, starting_weights
 from ..settings.schema import DataSettings, Settings, flag_for
-from ..storage import replace_text
 from .identity import IdentityTraining
 from .replay import Replay
 
@@ -115,6 +114,11 @@ class PreparedData:
     def longest(self) -> int:
         return max(self.data.longest, self.replay.longest if self.replay else 0)
 
+    @property
+    def task_digests(self) -> set[str]:
+        """Of the tasks that it learns from."""
+        return set(self.data.corpus.summary.tried_tasks)
+
     def summary(self) -> dict[str, Any]:
         """For the run's record."""
         return self.data.summary()
@@ -163,13 +167,13 @@ class PreparedData:
             self.list_bad_rows(run)
 
     def keep_rows(self, run: Run) -> None:
-        """In the run's folder, unless they came from there. So is the list of tasks that its --from run trained on."""
+        """In the run's folder, unless they came from there. So are its tasks, which `eval` leaves out."""
         corpus = self.data.corpus
         if corpus.sources and not (corpus.own_splits and (run.folder / KEPT_ROWS).exists()):
             run.keep_rows(partial(keep_rows, corpus, self.data.items))
-        earlier = self.settings.from_run / TRAINED_TASKS if self.settings.from_run else None
-        if earlier and earlier.exists() and run.writes:
-            replace_text(run.folder / TRAINED_TASKS, earlier.read_text())
+        earlier = trained_tasks(self.settings.from_run) if self.settings.from_run else set()
+        if digests := earlier | self.task_digests:
+            run.write_json(TRAINED_TASKS, sorted(digests))
 
     def list_bad_rows(self, run: Run) -> None:
         if BAD_ROW in self.data.summary()["dropped"]:

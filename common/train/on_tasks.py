@@ -13,7 +13,6 @@ from ..dataset.training_data import TrainingData
 from ..errors import UserError
 from ..families import hub
 from ..planner.timing import Workload
-from ..runs.run import TRAINED_TASKS, Run
 from ..settings.recipes import finished_record, starting_weights
 from ..settings.schema import USUAL_CONTEXT_OF_A_TRY, Settings
 from ..storage import hash_file
@@ -21,7 +20,7 @@ from ..tasks.agents import BASH
 from ..tasks.models import with_a_place_for_tools
 from ..tasks.rewards import split_reference
 from ..tasks.sandboxes import agent_folders
-from ..tasks.splits import split_tasks, trained_tasks
+from ..tasks.splits import split_tasks
 from ..tasks.task import HarborTask, Task, digest_of
 from .data import PreparedData, with_real_base
 
@@ -82,10 +81,9 @@ class PreparedTasks(PreparedData):
     def total_steps(self) -> int:
         return self.settings.max_steps or self.settings.epochs * self.steps_an_epoch
 
-    def keep_rows(self, run: Run) -> None:
-        """It has none. It keeps which tasks it trains on, so that `eval` can leave them out."""
-        earlier = trained_tasks(self.settings.from_run) if self.settings.from_run else set()
-        run.write_json(TRAINED_TASKS, sorted(earlier | {task.digest for task in self.tasks["train"]}))
+    @property
+    def task_digests(self) -> set[str]:
+        return {task.digest for task in self.tasks["train"]}
 
     def summary(self) -> dict[str, Any]:
         counts = {split: len(tasks) for split, tasks in self.tasks.items()}

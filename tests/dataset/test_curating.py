@@ -113,3 +113,10 @@ def test_an_index_leaves_no_copy_and_mends_itself(rows_file, tmp_path, monkeypat
         (path,) = tmp_path.glob(f"cache/indexes/*/*/{part}")
         path.write_bytes(path.read_bytes()[:50])
         assert stories(read(rows_file)) == stories(corpus) and "damaged" in capsys.readouterr().err
+
+
+def test_only_selected_tries_for_training_count_as_trained_tasks(tmp_path):
+    for split in ("train", "validation"):
+        rows = [chat(split, str(reward)) | {"reward": reward, "task_digest": f"{split}{reward}"} for reward in (0, 1)]
+        write_rows(tmp_path / "tries" / split / "rows.jsonl", rows)
+    assert read("tries", where=["reward=1"]).summary.tried_tasks == ["train1"]

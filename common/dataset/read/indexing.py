@@ -80,6 +80,7 @@ class Summary:
     logged_calls: bool = False  # whether any conversation of a log has tools
     links: list[tuple[int, int]] = field(default_factory=list)  # digests that belong on one side of the split
     first_of_each_form: list[int] = field(default_factory=list)  # entries to try on the template before training
+    tried_tasks: list[str] = field(default_factory=list)  # digests, where selected rows for training are tries at them
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Summary":
@@ -112,6 +113,7 @@ class IndexWriter:
         self.summary = Summary()
         self.columns: set[str] = set()
         self.unread_columns: set[str] = set()
+        self.tried_tasks: set[str] = set()
         self._models = {"": 0}  # each name's number in the entries
         self._logs = {"": 0}
         self._forms: set[Any] = set()
@@ -122,6 +124,7 @@ class IndexWriter:
         summary = self.summary
         summary.columns = sorted(self.columns)
         summary.unread = sorted(self.unread_columns)
+        summary.tried_tasks = sorted(self.tried_tasks)
         summary.models = list(self._models)
         summary.notes = +summary.notes  # without the zeros
         return summary
