@@ -22,6 +22,7 @@ from .order import epoch_order
 from .read.bad_rows import BAD_ROW, bad_row_error
 from .read.corpus import READ_BEFORE, Corpus
 from .read.sources import Split, place_in
+from .read.where import NOT_SELECTED
 from .splits import split_items
 
 WHOLE_UP_TO = (20_000, 16 * 2**20)  # conversations, and their bytes
@@ -101,13 +102,16 @@ def nothing_to_train(corpus: Corpus, tally: Tally, max_length: int) -> UserError
     """The error for data of which no row is left, with the reasons."""
     reasons = "; ".join(f"{count:,} {reason}" for reason, count in (corpus.dropped + tally.dropped).most_common())
     first_bad = next(corpus.bad_rows(), None) or next(iter(tally.bad_rows), None)
-    remedy = tally.length_advice(max_length) or (
-        f"The first bad row, line {first_bad['line']}: {first_bad['reason']}."
-        if first_bad
-        else "Repeat the command when there is more data."
-        if READ_BEFORE in corpus.dropped
-        else "Give --data a file whose rows have a question and an answer, which no token limit cut off."
-    )
+    if advice := tally.length_advice(max_length):
+        remedy = advice
+    elif first_bad:
+        remedy = f"The first bad row, line {first_bad['line']}: {first_bad['reason']}."
+    elif READ_BEFORE in corpus.dropped:
+        remedy = "Repeat the command when there is more data."
+    elif set(corpus.dropped + tally.dropped) == {NOT_SELECTED}:
+        remedy = "No row for training has what --where asks for."
+    else:
+        remedy = "Give --data a file whose rows have a question and an answer, which no token limit cut off."
     cause = f"of {corpus.rows:,} rows, these were dropped: {reasons}" if reasons else "no row is in the train split"
     return UserError(f"There is nothing to train on: {cause if corpus.rows else 'the data has no rows'}. {remedy}")
 

@@ -17,7 +17,8 @@ from ..errors import TrainingError, UserError
 from ..inference import Side
 from ..inference.loading import LoadedModels
 from ..inference.result import Result
-from ..runs.run import TRIES, trained_tasks
+from ..runs.run import TRIES
+from ..runs.trained_tasks import TrainedTasks
 from ..serving.model import ServedModel
 from ..settings.paths import cache_folder
 from ..settings.recipes import located
@@ -57,13 +58,14 @@ def open_trial(result: Result, given: dict[str, Any], most: int, notes: list[str
     split = next(split for split in reversed(SPLITS) if splits[split])
     tasks = splits[split]
     is_held_out = split != "train" or _lies_in_a_held_out_split(Path(values["tasks"]).expanduser().resolve())
-    trained = trained_tasks(result.folder) if result.run else set()
-    untrained = [task for task in tasks if task.digest not in trained]
+    known = TrainedTasks.of(result.folder if result.run else None)
+    untrained = [task for task in tasks if task.problem_digest not in known.trained]
     if not untrained:
-        notes.append("The run was trained on all of these tasks, so its gain says nothing of others.")
+        notes.append("The run had all of these tasks for training, so its gain says nothing of others.")
     elif len(untrained) < len(tasks):
-        notes.append(f"Left out {counted(len(tasks) - len(untrained), 'task')} that the run was trained on.")
-        tasks, is_held_out = untrained, is_held_out or bool(run.tasks)  # after good tries, the rest are the next ones
+        notes.append(f"Left out {counted(len(tasks) - len(untrained), 'task')} that the run had for training.")
+        tasks = untrained
+    is_held_out = is_held_out or any(task.problem_digest in known.held_out for task in tasks)
     if len(tasks) > most:
         notes.append(f"{most:,} of the {len(tasks):,} tasks were drawn. --max-samples allows more.")
         tasks = [tasks[number] for number in sorted(shuffled(np.arange(len(tasks)), 0)[:most])]

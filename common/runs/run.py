@@ -361,12 +361,3 @@ class Run:
 def step_of(checkpoint: Path) -> int:
     """The step after which a checkpoint was saved."""
     return int(checkpoint.name.removeprefix("checkpoint-"))
-
-
-def trained_tasks(run_folder: Path) -> set[str]:
-    """The digests of the tasks that a run, and those that it came from, learned from: by rewards, or by their tries."""
-    path = run_folder / TRAINED_TASKS
-    try:
-        return set(json.loads(path.read_bytes())) if path.exists() else set()
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"{path} is damaged. Restore it, or remove it: the tasks then count as untrained.") from error

@@ -65,7 +65,7 @@ class Runner:
 
     def run(self, model: ServedModel, jobs: Sequence[Job], take: Callable[[Try], None] = lambda _: None) -> list[Try]:
         """The tries, in the order of their jobs. `take` gets each as it ends, in this thread."""
-        tries = [Try(job.task.name, job.number, job.is_greedy, job.task.digest) for job in jobs]
+        tries = [Try(job.task.name, job.number, job.is_greedy, job.task.problem_digest) for job in jobs]
         waiting, working = deque(zip(jobs, tries, strict=True)), dict[Future[None], _Working]()
         unrewarded: dict[Task, list[Try]] = {}
         left = Counter(job.task for job in jobs)

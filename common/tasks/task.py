@@ -71,6 +71,11 @@ class HarborTask:
     def digest(self) -> str:
         return _digest_of_a_folder(self.folder)
 
+    @cached_property
+    def problem_digest(self) -> str:
+        """Of what the agent is given. A task whose test was mended is still one that it has seen."""
+        return _digest([self.instruction, self.environment_digest, self.image, self.variables["environment"]])
+
     @property
     def environment_digest(self) -> str:
         return _digest_of_a_folder(self.folder / "environment")
@@ -87,6 +92,11 @@ class PromptTask:
     @cached_property
     def digest(self) -> str:
         return _digest(self.columns)
+
+    @cached_property
+    def problem_digest(self) -> str:
+        """Of what the model is given, whatever other columns the row has."""
+        return _digest(self.conversation["messages"])
 
 
 Task = HarborTask | PromptTask

@@ -35,7 +35,7 @@ class Try:
     task: str
     number: int
     is_greedy: bool = False
-    task_digest: str = ""  # by which a run on its rows knows the task, wherever that lies
+    task_digest: str = ""  # the task's `problem_digest`, by which a run on these rows knows it
     calls: list[ModelCall] = field(default_factory=list)
     conversations: list[Conversation] = field(default_factory=list)  # of each call, with its answer
     ending: Ending = "finished"

@@ -22,7 +22,8 @@ from ..families import hub
 from ..modeling.twins import twin_folder
 from ..planner.architecture import Architecture
 from ..planner.timing import Workload
-from ..runs.run import TRAINED_TASKS, Run, trained_tasks
+from ..runs.run import Run
+from ..runs.trained_tasks import TrainedTasks
 from ..settings.recipes import READING_OPTIONS, starting_weights
 from ..settings.schema import DataSettings, Settings, flag_for
 from .identity import IdentityTraining
@@ -115,9 +116,9 @@ class PreparedData:
         return max(self.data.longest, self.replay.longest if self.replay else 0)
 
     @property
-    def task_digests(self) -> set[str]:
-        """Of the tasks that it learns from."""
-        return set(self.data.corpus.summary.tried_tasks)
+    def trained_tasks(self) -> TrainedTasks:
+        """Those at which its rows are tries."""
+        return TrainedTasks(frozenset(self.data.corpus.summary.tried_tasks))
 
     def summary(self) -> dict[str, Any]:
         """For the run's record."""
@@ -171,9 +172,7 @@ class PreparedData:
         corpus = self.data.corpus
         if corpus.sources and not (corpus.own_splits and (run.folder / KEPT_ROWS).exists()):
             run.keep_rows(partial(keep_rows, corpus, self.data.items))
-        earlier = trained_tasks(self.settings.from_run) if self.settings.from_run else set()
-        if digests := earlier | self.task_digests:
-            run.write_json(TRAINED_TASKS, sorted(digests))
+        self.trained_tasks.write(run, TrainedTasks.of(self.settings.from_run))
 
     def list_bad_rows(self, run: Run) -> None:
         if BAD_ROW in self.data.summary()["dropped"]:

@@ -13,6 +13,7 @@ from ..dataset.training_data import TrainingData
 from ..errors import UserError
 from ..families import hub
 from ..planner.timing import Workload
+from ..runs.trained_tasks import TrainedTasks
 from ..settings.recipes import finished_record, starting_weights
 from ..settings.schema import USUAL_CONTEXT_OF_A_TRY, Settings
 from ..storage import hash_file
@@ -82,8 +83,9 @@ class PreparedTasks(PreparedData):
         return self.settings.max_steps or self.settings.epochs * self.steps_an_epoch
 
     @property
-    def task_digests(self) -> set[str]:
-        return {task.digest for task in self.tasks["train"]}
+    def trained_tasks(self) -> TrainedTasks:
+        digests = {split: frozenset(task.problem_digest for task in own) for split, own in self.tasks.items()}
+        return TrainedTasks(digests["train"], digests["validation"] | digests["test"])
 
     def summary(self) -> dict[str, Any]:
         counts = {split: len(tasks) for split, tasks in self.tasks.items()}

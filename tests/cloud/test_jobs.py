@@ -37,7 +37,8 @@ def test_a_job_trains_what_this_machine_would(hub, train, twin, tmp_path):
     (tmp_path / "own.jinja").write_text(CHATML.replace("<|im_start|>", "<|im_start|>Turn of the "))
     flags = ("--data", "my 'data' $x", "--chat-template", "own.jinja", "--max-steps", 3, "--lr", 1e-2)
     train(*flags, "--seed", 1, "--output-dir", "first").succeeded()
-    (tmp_path / "first/trained_tasks.json").write_text('["0123456789abcdef"]')
+    tasks = {"trained": ["a"], "held_out": ["b"]}
+    (tmp_path / "first/trained_tasks.json").write_text(json.dumps(tasks))
     flags += ("--from", "first")
     train(*flags, "--output-dir", "here").succeeded()
 
@@ -52,7 +53,7 @@ def test_a_job_trains_what_this_machine_would(hub, train, twin, tmp_path):
     assert (record["status"], record["backend"], record["job"]["backend"]) == ("finished", "hf-jobs", "transformers")
     assert record["data"] == record_of(tmp_path / "here")["data"]
     assert {path.name for path in run.iterdir()} == {path.name for path in (tmp_path / "here").iterdir()}
-    assert json.loads((run / "trained_tasks.json").read_text()) == ["0123456789abcdef"]
+    assert json.loads((run / "trained_tasks.json").read_text()) == tasks
     assert AutoPeftModelForCausalLM.from_pretrained(run).name_or_path == str(twin)
 
     assert [repo["visibility"] for repo in hub.created] == ["private"] and not hub.repos

@@ -115,8 +115,11 @@ def test_an_index_leaves_no_copy_and_mends_itself(rows_file, tmp_path, monkeypat
         assert stories(read(rows_file)) == stories(corpus) and "damaged" in capsys.readouterr().err
 
 
-def test_only_selected_tries_for_training_count_as_trained_tasks(tmp_path):
+def test_only_the_tries_that_are_trained_count_for_their_tasks(check, tmp_path):
     for split in ("train", "validation"):
         rows = [chat(split, str(reward)) | {"reward": reward, "task_digest": f"{split}{reward}"} for reward in (0, 1)]
-        write_rows(tmp_path / "tries" / split / "rows.jsonl", rows)
+        cut_off = chat(split, "It began") | {"reward": 1, "task_digest": "cut off"}
+        cut_off["messages"][-1]["weight"] = 0
+        write_rows(tmp_path / "tries" / split / "rows.jsonl", [*rows, cut_off])
     assert read("tries", where=["reward=1"]).summary.tried_tasks == ["train1"]
+    check("tries", "--where", "reward=2").refused("No row for training has what --where asks for.")

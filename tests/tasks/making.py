@@ -39,7 +39,7 @@ def write_task(folder, test=PASSES_WITH_A, solution="touch a", config="", instru
 def write_tasks(folder, **counts):
     for split, count in counts.items():
         for number in range(count):
-            write_task(folder / split / f"task-{number}", config=f"# {split} {number}")
+            write_task(folder / split / f"task-{number}", config=f"[environment.env]\nTASK = '{split} {number}'")
     return folder
 
 

@@ -56,10 +56,11 @@ def test_base_and_tuned_try_the_tasks_and_the_good_tries_are_data(tosser, train,
     good = ("--data", "run/tries", "--where", "reward=1", "--lr", 1e-2, "--max-steps", 6, "--grad-accum", 1)
     train(*on_the_tosser, *good, "--output-dir", "better").succeeded()
     assert record_of(tmp_path / "better")["data"]["train"]
-    assert len(json.loads((tmp_path / "better/trained_tasks.json").read_text())) == 3  # not the broken one
+    assert len(json.loads((tmp_path / "better/trained_tasks.json").read_text())["trained"]) == 3  # not the broken one
     write_tasks(tmp_path / "more", train=4)
+    (tmp_path / "more/train/task-0/tests/test.sh").write_text("echo 1 > /logs/verifier/reward.txt")
     rest = json.loads(cli("eval", "better", "--tasks", "more", *command[2:]).out)
-    assert "Left out 3 tasks that the run was trained on." in rest["notes"]
+    assert "Left out 3 tasks that the run had for training." in rest["notes"]
     assert [task["name"] for task in rest["tasks"]["by_task"]] == ["train/task-3"]
     assert rest["tasks"]["files"]["tuned"].startswith("train/")
 

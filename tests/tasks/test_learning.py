@@ -236,14 +236,14 @@ def test_eval_leaves_out_the_tasks_that_the_run_or_an_earlier_one_trained_on(on_
 
     asking = ("--reward", "rewards.py:low", "--tries", 1, "--max-new-tokens", 2, "--json")
     held_out = {row["task"] for row in read_lines(tmp_path / "run/tries/validation/step-00000.jsonl")}
-    for run, split in (("run", "validation/"), ("next", "train/")):
+    for run in ("run", "next"):
         found = json.loads(cli("eval", run, "--tasks", "rows.jsonl", *asking).out)
         assert {task["name"] for task in found["tasks"]["by_task"]} == held_out and len(held_out) == 2
-        assert found["tasks"]["files"]["tuned"].startswith(split)
-        assert "Left out 18 tasks that the run was trained on." in found["notes"]
+        assert found["tasks"]["files"]["tuned"].startswith("validation/")
+        assert "Left out 18 tasks that the run had for training." in found["notes"]
     seen = read_lines(tmp_path / "run/tries/train/step-00001.jsonl")[0]["messages"][0]["content"]
-    write_rows(tmp_path / "seen.jsonl", [{"prompt": seen}])
-    assert "trained on all of these" in cli("eval", "run", "--tasks", "seen.jsonl", *asking).out
+    write_rows(tmp_path / "seen.jsonl", [{"prompt": seen, "id": 7}])
+    assert "had all of these" in cli("eval", "run", "--tasks", "seen.jsonl", *asking).out
 
 
 def test_a_sampler_that_has_drifted_stops_the_run(on_rows, cli, monkeypatch):

@@ -80,7 +80,7 @@ class Summary:
     logged_calls: bool = False  # whether any conversation of a log has tools
     links: list[tuple[int, int]] = field(default_factory=list)  # digests that belong on one side of the split
     first_of_each_form: list[int] = field(default_factory=list)  # entries to try on the template before training
-    tried_tasks: list[str] = field(default_factory=list)  # digests, where selected rows for training are tries at them
+    tried_tasks: list[str] = field(default_factory=list)  # digests of the tasks whose tries are rows for training
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Summary":
@@ -113,7 +113,7 @@ class IndexWriter:
         self.summary = Summary()
         self.columns: set[str] = set()
         self.unread_columns: set[str] = set()
-        self.tried_tasks: set[str] = set()
+        self._tried_tasks: set[str] = set()
         self._models = {"": 0}  # each name's number in the entries
         self._logs = {"": 0}
         self._forms: set[Any] = set()
@@ -124,7 +124,7 @@ class IndexWriter:
         summary = self.summary
         summary.columns = sorted(self.columns)
         summary.unread = sorted(self.unread_columns)
-        summary.tried_tasks = sorted(self.tried_tasks)
+        summary.tried_tasks = sorted(self._tried_tasks)
         summary.models = list(self._models)
         summary.notes = +summary.notes  # without the zeros
         return summary
@@ -139,12 +139,15 @@ class IndexWriter:
         personal_data = self.settings.personal_data or ("redact" if is_log and not self.as_format_1 else "keep")
         return Redactor(secrets != "keep", personal_data == "redact")
 
-    def add_row(self, shape: str, conversation: Conversation, place: Place, model: Any) -> None:
-        """Adds the conversation of a plain row. `model` is its column of that name."""
+    def add_row(self, shape: str, conversation: Conversation, place: Place, model: Any, task_digest: Any) -> None:
+        """Adds the conversation of a plain row. `model` and `task_digest` are its columns of those names."""
         messages = conversation.get("messages", [])
         self._fill_placeholders([*messages, *conversation.get("rejected", ())], place)
         keys = turn_keys(conversation) if messages and "rejected" not in conversation else {}
+        entries_before = self._count
         self.add(shape, conversation, place, keys, self.redactor(is_log=False), model=model)
+        if task_digest and self._count > entries_before and self.sources[place.file].split == "train":
+            self._tried_tasks.add(str(task_digest))
 
     def add(
         self,

@@ -165,9 +165,7 @@ class _Scan:
             self._note_unread(row, shape)
         if not writer.as_format_1:
             conversation = with_real_calls(conversation)
-        writer.add_row(shape, conversation, place, row.get("model"))
-        if "task_digest" in row and writer.sources[place.file].split == "train":
-            writer.tried_tasks.add(str(row["task_digest"]))
+        writer.add_row(shape, conversation, place, row.get("model"), row.get("task_digest"))
 
     def _note_unread(self, row: shapes.Row, shape: str) -> None:
         unread = self._writer.unread_columns

@@ -154,7 +154,7 @@ def _keys_read(row: Row, shape: str, is_chat: bool) -> set[str | None]:
         groups = [CHAT, SYSTEM, TOOLS, REASONING_FIELDS]
     else:
         groups = [QUESTION, INPUT, ANSWER, ("history",), SYSTEM, TOOLS, REASONING_FIELDS]
-    read = {"model", "", *(key_read(row, names) for names in groups)}
+    read = {"model", "task_digest", "", *(key_read(row, names) for names in groups)}
     if label_of(row) is not None:
         read.update(LABELS)
     if shape != "text":

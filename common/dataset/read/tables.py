@@ -68,7 +68,7 @@ def table_rows(
             yield line, dict(zip(keys, cells, strict=False))
     for text in remaining:
         if text.strip() not in ("", _FENCE):
-            yield remaining.count, BadRow("it stands below the fence that ends the table")
+            yield remaining.count, BadRow("it stands below the fence that ends the table, so remove it")
 
 
 class _Lines(Iterator[str]):
