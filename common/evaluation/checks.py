@@ -236,6 +236,13 @@ def as_json(figure: Figure) -> dict[str, Any]:
 
 def verdict(lines: list[dict[str, Any]]) -> str:
     """PASS or FAIL, in words."""
+    outcome = _outcome(lines)
+    if any(line.get("is_trained_on") for line in lines):
+        return f"{outcome} The run had all of these tasks for training, so its score says nothing of others."
+    return outcome
+
+
+def _outcome(lines: list[dict[str, Any]]) -> str:
     judged = [line for line in lines if line["passed"] is not None]
     if failed := [line["name"] for line in judged if not line["passed"]]:
         return f"FAIL on {', '.join(failed)}; {len(judged) - len(failed)} of {len(judged)} checks passed."

@@ -91,6 +91,7 @@ def evaluate(
         on_tasks["tasks"] = comparison.trial.figures()
         notes.append(f"The tries are in {comparison.trial.folder}.")
         (line,), gain = [line for line in checks if line["name"] == "tasks"], on_tasks["tasks"].get("difference")
+        line["is_trained_on"] = comparison.trial.is_trained_on
         if line["passed"]:
             line["is_certain"] = bool(gain and gain["interval"][0] > line["threshold"])
     return on_tasks | {

@@ -60,9 +60,7 @@ def open_trial(result: Result, given: dict[str, Any], most: int, notes: list[str
     is_held_out = split != "train" or _lies_in_a_held_out_split(Path(values["tasks"]).expanduser().resolve())
     known = TrainedTasks.of(result.folder if result.run else None)
     untrained = [task for task in tasks if task.problem_digest not in known.trained]
-    if not untrained:
-        notes.append("The run had all of these tasks for training, so its gain says nothing of others.")
-    elif len(untrained) < len(tasks):
+    if 0 < len(untrained) < len(tasks):
         notes.append(f"Left out {counted(len(tasks) - len(untrained), 'task')} that the run had for training.")
         tasks = untrained
     is_held_out = is_held_out or any(task.problem_digest in known.held_out for task in tasks)
@@ -72,7 +70,7 @@ def open_trial(result: Result, given: dict[str, Any], most: int, notes: list[str
     settings = validate_tasks(values)
     if "tasks" not in given:
         settings = settings.replace(**{name: getattr(run, name) for name in _AS_IN_THE_RUN if name not in given})
-    return TaskTrial(result, tasks, is_held_out, settings)
+    return TaskTrial(result, tasks, settings, is_held_out=is_held_out, is_trained_on=not untrained)
 
 
 def _lies_in_a_held_out_split(path: Path) -> bool:
@@ -85,8 +83,11 @@ def _lies_in_a_held_out_split(path: Path) -> bool:
 class TaskTrial:
     """Making one refuses what cannot run. `is_held_out` keeps its tries out of what `--data RUN/tries` trains."""
 
-    def __init__(self, result: Result, tasks: list[Task], is_held_out: bool, settings: TaskSettings) -> None:
+    def __init__(
+        self, result: Result, tasks: list[Task], settings: TaskSettings, *, is_held_out: bool, is_trained_on: bool
+    ) -> None:
         self._result, self._tasks, self._settings = result, tasks, settings
+        self.is_trained_on = is_trained_on
         self._runner = Runner(tasks, settings)
         if not (self._runner.needs_tools or result.is_chat_model):
             raise UserError("The model has no chat template, so it cannot be given these prompts.")

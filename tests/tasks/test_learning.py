@@ -241,9 +241,10 @@ def test_eval_leaves_out_the_tasks_that_the_run_or_an_earlier_one_trained_on(on_
         assert {task["name"] for task in found["tasks"]["by_task"]} == held_out and len(held_out) == 2
         assert found["tasks"]["files"]["tuned"].startswith("validation/")
         assert "Left out 18 tasks that the run had for training." in found["notes"]
+        assert "had all of these" not in found["verdict"]
     seen = read_lines(tmp_path / "run/tries/train/step-00001.jsonl")[0]["messages"][0]["content"]
     write_rows(tmp_path / "seen.jsonl", [{"prompt": seen, "id": 7}])
-    assert "had all of these" in cli("eval", "run", "--tasks", "seen.jsonl", *asking).out
+    assert "had all of these" in json.loads(cli("eval", "run", "--tasks", "seen.jsonl", *asking).out)["verdict"]
 
 
 def test_a_sampler_that_has_drifted_stops_the_run(on_rows, cli, monkeypatch):
