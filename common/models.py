@@ -32,8 +32,9 @@ def estimate(settings: Settings, samples: int, hourly_rate: float) -> dict[str, 
     count, gpu = recommended_cluster(plan, fewest=settings.gpus * settings.nnodes)
     plan = plan_on(plan, count, gpu)
     planned = figures(plan, Workload.assumed(plan, samples), Price(hourly_rate))
+    registered = get_model_config(settings.model)
     return {
-        "model": get_model_config(settings.model).name,
+        "model": registered.name if settings.base_model == registered.hf_id else settings.base_model,
         "samples": samples,
         "hours_estimate": tuple(planned["hours"]),
         "cost_estimate_usd": tuple(planned["cost_usd"]),

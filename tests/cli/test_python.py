@@ -124,12 +124,14 @@ def test_the_steps_give_the_run_of_one_call(twin, rows_file, tmp_path):
     assert all(saved[key].equal(expected[key]) for key in expected)
 
 
-def test_estimates():
+def test_estimates(twin):
     small, large = (common.estimate_training_cost(key, 1000, 10.0) for key in ("qwen3-4b", "kimi-k2-1t"))
     assert (small["recommended_platform"], large["recommended_platform"]) == ("1 x rtx4090", "8 x h200")
     assert large["cost_estimate_usd"] == pytest.approx([10 * hours for hours in large["hours_estimate"]], rel=1e-3)
     assert small["vram_required_gb"] < 24 < 500 < large["vram_required_gb"]
     assert small == ZenTrainer("qwen3-4b").estimate_cost(1000, 10.0) and small["samples"] == 1000
+    assert small["model"] == common.get_model_config("qwen3-4b").name
+    assert ZenTrainer(base_model=str(twin)).estimate_cost()["model"] == str(twin)
 
 
 @pytest.mark.parametrize(
