@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, get_args, get
 from ..console import notices_to_stderr
 from ..errors import Stopped, UserError, suggest
 from ..settings.schema import LIST_SETTINGS, SETTING_NAMES, Precision, Settings, flag_for
+from ..settings.yaml_file import YAML_ALIASES
 
 if TYPE_CHECKING:
     from ..inference.result import Result
@@ -51,7 +52,9 @@ class Parser(argparse.ArgumentParser):
             word = unknown[0].partition("=")[0]
             if not word.startswith("-"):
                 self.error(f"unexpected argument {word!r}: each value follows its own flag, as in --data FILE")
-            raise UserError(f"Unknown option {word!r}. {suggest(word, self._option_string_actions)}")
+            name = YAML_ALIASES.get(word.lstrip("-").replace("-", "_"))
+            meant = flag_for(name) if name and flag_for(name) in self._option_string_actions else word
+            raise UserError(f"Unknown option {word!r}. {suggest(meant, self._option_string_actions)}")
         return vars(namespace)
 
 

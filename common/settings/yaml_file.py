@@ -19,7 +19,7 @@ KEYWORD_ALIASES = _ALIASES | {
     "num_gpus": "gpus",
     "use_4bit": "quantization",
 }
-_YAML_ALIASES = _ALIASES | {
+YAML_ALIASES = _ALIASES | {
     "model_variant": "model",
     "training_stage": "stage",
     "num_epochs": "epochs",
@@ -44,7 +44,7 @@ class _Combined(BaseModel):
     dataset_path: str | None = None
 
 
-FIELD_NAMES = (*SETTING_NAMES, *_YAML_ALIASES, *_Combined.model_fields)
+FIELD_NAMES = (*SETTING_NAMES, *YAML_ALIASES, *_Combined.model_fields)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def translate_fields(fields: Mapping[str, Any], source: str) -> dict[str, Any]:
             remedy = "Settings are not nested in sections." if isinstance(value, dict) else suggest(name, FIELD_NAMES)
             raise UserError(f"{source}: unknown key {name!r}. {remedy}")
         if value is not None:
-            _set(values, _YAML_ALIASES.get(name, name), value, source)
+            _set(values, YAML_ALIASES.get(name, name), value, source)
     try:
         combined = _Combined.model_validate({key: values.pop(key) for key in _Combined.model_fields if key in values})
     except ValidationError as error:

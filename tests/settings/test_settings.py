@@ -113,6 +113,8 @@ def test_bad_yaml(train, text, phrase):
     [
         ("--model qwen3-4", "Did you mean 'qwen3-4b'"),
         ("--epoch 3", "Did you mean '--epochs'"),
+        ("--learning-rate 1e-4", "Did you mean '--lr'?"),
+        ("--gradient_accumulation_steps=2", "Did you mean '--grad-accum'?"),
         ("--epochs 0", "--epochs cannot be '0'"),
         ("--lr nan", "--lr cannot be"),
         ("--val-split 1", "less than 1"),
