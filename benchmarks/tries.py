@@ -30,9 +30,11 @@ _AT_ONCE = 32
 
 
 def what_there_is() -> dict[str, set[str]]:
-    others = (each for each in psutil.process_iter(["name"]) if each.info["name"] in ("bwrap", "bash", "sleep"))
+    """On the whole machine, so what other programs start or write meanwhile counts too."""
+    processes = [each.info for each in psutil.process_iter(["pid", "name", "cmdline"])]
+    suspects = [each for each in processes if each["name"] in ("bwrap", "bash", "sleep")]
     return {
-        "processes": {str(each.pid) for each in others},
+        "processes": {f"{each['pid']} {each['cmdline']}" for each in suspects},
         "mounts": set(Path("/proc/self/mounts").read_text().splitlines()),
         "files": {str(path) for folder in (tempfile.gettempdir(), "/dev/shm") for path in Path(folder).iterdir()},
         "open files": {path.name for path in Path("/proc/self/fd").iterdir()},
@@ -104,8 +106,12 @@ def main() -> None:
         untidy = scripted_model(labeller, ["setsid sleep 1000 & mktemp; mktemp -p /dev/shm"])
         broken = sum(bool(attempt.broken) for attempt in runner.run(untidy, jobs))
         time.sleep(1)
-        left = {kind: len(found - before[kind]) for kind, found in what_there_is().items()}
-    print(f"{len(jobs):,} tries, of which {broken} broke, left " + ", ".join(f"{n} {kind}" for kind, n in left.items()))
+        left = {kind: found - before[kind] for kind, found in what_there_is().items()}
+    counts = ", ".join(f"{len(found)} {kind}" for kind, found in left.items())
+    print(f"{len(jobs):,} tries, of which {broken} broke, left {counts}")
+    for kind, found in left.items():
+        for each in sorted(found):
+            print(f"  Among the {kind}: {each}")
     raise SystemExit(int(bool(broken or any(left.values()))))
 
 
