@@ -76,7 +76,7 @@ class HarborTask:
         """Of what the agent is given. A task whose test was mended is still one that it has seen."""
         return _digest([self.instruction, self.environment_digest, self.image, self.variables["environment"]])
 
-    @property
+    @cached_property
     def environment_digest(self) -> str:
         return _digest_of_a_folder(self.folder / "environment")
 

@@ -15,7 +15,7 @@ from ...console import say
 from ...errors import UserError
 from ...planner.hardware import cores
 from ..task import HarborTask
-from .sandbox import Broken, Output, last_line
+from .sandbox import SECONDS_FOR_A_CHORE, Broken, Output, last_line
 from .shell import OUTPUT_BYTES, OUTPUT_FOLDER, ShellSandbox, received_listener
 
 LABEL = "zen-trainer"
@@ -72,7 +72,7 @@ class Container(ShellSandbox):
     def start(self) -> None:
         shown = [word for folder in self._agent_folders for word in ("-v", f"{folder}:{folder}:ro")]
         self._open(self._name, self._image, ["--network", "none", "-v", f"{self._scratch.name}:{_CHANNEL}:ro", *shown])
-        own_folder = self.shell.ask(r"""mkdir -p /logs/agent; printf '0\0%s\0\0' "$PWD" """, 120).text
+        own_folder = self.shell.ask(r"""mkdir -p /logs/agent; printf '0\0%s\0\0' "$PWD" """, SECONDS_FOR_A_CHORE).text
         threading.Thread(target=self._watch_the_disk, daemon=True).start()
         self.workdir, self.variables = self.task.workdir or own_folder, self.task.variables["environment"]
         self.must_run(shlex.join(["mkdir", "-p", "--", self.workdir]), "The task's folder cannot be made")
